@@ -1,0 +1,231 @@
+//! Files, written in the order that a power cut needs and read within limits.
+
+use std::fs::{File, Permissions, TryLockError};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{CWD, OFlags, RenameFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::process::crash_point;
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+
+/// Turns "no such file" into `None`.
+pub fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// What a folder holds, in no order. A missing folder holds nothing.
+pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = if_found(fs_err::read_dir(folder))?.into_iter().flatten();
+    entries.map(|entry| Ok(entry?.path())).collect()
+}
+
+/// Opens a plain file. A pipe in its place would block the reader for ever, so it is refused.
+fn open_plain(path: &Path, flags: OFlags) -> Result<Option<(File, u64)>> {
+    let flags = (flags | OFlags::NONBLOCK).bits() as i32;
+    let opened = if_found(File::options().read(true).custom_flags(flags).open(path));
+    let Some(file) = opened.with_context(|| format!("cannot read {}", path.display()))? else {
+        return Ok(None);
+    };
+    let metadata = file.metadata()?;
+    ensure!(metadata.is_file(), "{} is not a plain file", path.display());
+    Ok(Some((file, metadata.len())))
+}
+
+fn read_decoded(path: &Path, limit: u64, flags: OFlags) -> Result<Option<String>> {
+    let Some((file, size)) = open_plain(path, flags)? else { return Ok(None) };
+    ensure!(size <= limit, "{} is larger than the limit of {} MiB", path.display(), limit / MIB);
+    let mut bytes = Vec::with_capacity(size as usize + 1);
+    file.take(limit).read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || text.contains('\0') {
+        let line = text.lines().take_while(|line| !line.contains(['\u{FFFD}', '\0'])).count() + 1;
+        bail!("{}: line {line} is not UTF-8 text; save the file as UTF-8", path.display());
+    }
+    Ok(Some(text.replace("\r\n", "\n")))
+}
+
+/// Reads a file that a person typed: UTF-8, or UTF-16 with a byte-order mark, with either line ending.
+pub fn read_text(path: &Path, limit: u64) -> Result<Option<String>> {
+    read_decoded(path, limit, OFlags::empty())
+}
+
+/// As [`read_text`], for a file that an agent wrote. A link could name what the agent may not see.
+pub fn read_agent_text(path: &Path, limit: u64) -> Result<Option<String>> {
+    read_decoded(path, limit, OFlags::NOFOLLOW)
+}
+
+/// The last `limit` bytes after `from`, of a file that may hold anything. Links are refused.
+pub fn read_tail(path: &Path, from: u64, limit: u64) -> Result<Option<String>> {
+    let Some((mut file, size)) = open_plain(path, OFlags::NOFOLLOW)? else { return Ok(None) };
+    file.seek(SeekFrom::Start(from.max(size.saturating_sub(limit))))?;
+    let mut bytes = Vec::new();
+    file.take(limit).read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(Some(encoding_rs::UTF_8.decode(&bytes).0.replace('\0', "\u{FFFD}")))
+}
+
+pub fn size(path: &Path) -> Result<u64> {
+    Ok(if_found(fs_err::metadata(path))?.map_or(0, |metadata| metadata.len()))
+}
+
+/// Reads a JSON file of bop's own.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let Some(text) = read_text(path, 64 * MIB)? else { return Ok(None) };
+    serde_json::from_str(&text).with_context(|| path.display().to_string())
+}
+
+pub fn json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value)? + "\n")
+}
+
+/// Whether a write must survive a power cut.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Durability {
+    Synced,
+    /// For what means nothing after a reboot, such as a heartbeat.
+    Volatile,
+}
+
+/// Replaces a file whole: a reader sees the old content or the new, never a part.
+pub fn write(path: &Path, content: impl AsRef<[u8]>, durability: Durability) -> Result<()> {
+    let attempt = || -> io::Result<()> {
+        let mut builder = tempfile::Builder::new();
+        let mut file = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(folder_of(path))?;
+        file.as_file_mut().write_all(content.as_ref())?;
+        if durability == Durability::Synced {
+            file.as_file().sync_data()?;
+        }
+        crash_point();
+        file.persist(path)?;
+        Ok(())
+    };
+    attempt().with_context(|| format!("cannot write {}", path.display()))?;
+    if durability == Durability::Synced {
+        sync(folder_of(path))?;
+    }
+    crash_point();
+    Ok(())
+}
+
+/// Opens a log for appending, creating it if need be.
+pub fn append_to(path: &Path) -> Result<File> {
+    Ok(fs_err::OpenOptions::new().create(true).append(true).open(path)?.into())
+}
+
+/// Renames, failing rather than replacing whatever is at `to`.
+pub fn rename_new(from: &Path, to: &Path) -> Result<()> {
+    rename(from, to, RenameFlags::NOREPLACE)
+}
+
+/// Renames a finished file over another.
+pub fn replace(from: &Path, to: &Path) -> Result<()> {
+    sync(from)?;
+    rename(from, to, RenameFlags::empty())
+}
+
+fn rename(from: &Path, to: &Path, flags: RenameFlags) -> Result<()> {
+    crash_point();
+    rustix::fs::renameat_with(CWD, from, CWD, to, flags)
+        .with_context(|| format!("cannot move {} to {}", from.display(), to.display()))?;
+    sync(folder_of(to))?;
+    crash_point();
+    Ok(())
+}
+
+pub fn sync(path: &Path) -> Result<()> {
+    Ok(fs_err::File::open(path)?.sync_all()?)
+}
+
+/// Removes a file, a link or a folder with all in it, if it is there.
+pub fn remove(path: &Path) -> Result<()> {
+    let Some(metadata) = if_found(fs_err::symlink_metadata(path))? else { return Ok(()) };
+    if !metadata.is_dir() {
+        return Ok(if_found(fs_err::remove_file(path)).map(drop)?);
+    }
+    match fs_err::remove_dir_all(path) {
+        // Go's module cache, and some tests, leave folders that their owner may not write to.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            fs_err::set_permissions(path, Permissions::from_mode(0o700))?;
+            entries(path)?.iter().try_for_each(|entry| remove(entry))?;
+            Ok(fs_err::remove_dir(path)?)
+        }
+        other => Ok(if_found(other).map(drop)?),
+    }
+}
+
+/// Copies a file, link or folder, sharing blocks with the original where the filesystem can.
+pub fn clone_tree(from: &Path, to: &Path, durability: Durability) -> Result<()> {
+    let kind = fs_err::symlink_metadata(from)?.file_type();
+    if kind.is_symlink() {
+        return Ok(fs_err::os::unix::fs::symlink(fs_err::read_link(from)?, to)?);
+    }
+    if kind.is_dir() {
+        fs_err::create_dir_all(to)?;
+        for entry in entries(from)? {
+            clone_tree(&entry, &to.join(entry.strip_prefix(from)?), durability)?;
+        }
+    } else {
+        reflink_copy::reflink_or_copy(from, to)
+            .with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
+    }
+    if durability == Durability::Synced { sync(to) } else { Ok(()) }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// An exclusive `flock` on a folder. The kernel releases it however its holder ends.
+#[derive(Debug)]
+pub struct Flock(File);
+
+impl Flock {
+    /// Waits for the lock. `None` means that the folder is not there.
+    pub fn wait(folder: &Path) -> Result<Option<Self>> {
+        let Some(file) = if_found(fs_err::File::open(folder))? else { return Ok(None) };
+        file.file().lock().with_context(|| format!("cannot lock {}", folder.display()))?;
+        Ok(Some(Self(file.into())))
+    }
+
+    /// Takes the lock if it is free.
+    pub fn try_take(folder: &Path) -> Result<Option<Self>> {
+        let file = File::from(fs_err::File::open(folder)?);
+        loop {
+            if acquired(file.try_lock(), folder)? {
+                return Ok(Some(Self(file)));
+            }
+            // Someone who is only looking holds it shared, for an instant.
+            if Self::is_held(folder)? {
+                return Ok(None);
+            }
+        }
+    }
+
+    pub fn is_held(folder: &Path) -> Result<bool> {
+        let Some(file) = if_found(fs_err::File::open(folder))? else { return Ok(false) };
+        Ok(!acquired(file.file().try_lock_shared(), folder)?)
+    }
+
+    pub fn folder(&self) -> &File {
+        &self.0
+    }
+}
+
+fn acquired(attempt: Result<(), TryLockError>, folder: &Path) -> Result<bool> {
+    match attempt {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => {
+            Err(error).with_context(|| format!("cannot lock {}", folder.display()))
+        }
+    }
+}

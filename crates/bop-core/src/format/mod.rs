@@ -1,0 +1,3 @@
+//! The files that people and other programs write, as `docs/format.md` specifies them.
+
+pub mod report;

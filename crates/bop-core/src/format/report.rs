@@ -1,0 +1,78 @@
+//! What an adapter hands back: its exit code, `output/run.json`, and a review's verdict.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// The exit code with which an adapter says that its provider cannot serve now (`EX_TEMPFAIL`).
+pub const EXIT_LIMITED: u8 = 75;
+
+/// The stage that reviews. Its result ends in a [`Verdict`], and its edits never land.
+pub const REVIEW_STAGE: &str = "qa";
+
+/// `output/run.json`. An absent figure is unknown, which is not zero.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub reason: Option<String>,
+    pub model: Option<String>,
+    pub prompt_tokens: Option<u64>,
+    pub completion_tokens: Option<u64>,
+    pub cost_usd: Option<f64>,
+    /// With [`EXIT_LIMITED`]: when the provider serves again.
+    pub retry_at: Option<Timestamp>,
+    /// With [`EXIT_LIMITED`]: waiting will not help, as when logged out.
+    pub needs_user: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Pass,
+    Fail,
+}
+
+impl Verdict {
+    /// The last verdict in a review. Models dress the line in Markdown, so only its words count.
+    /// Doubt goes against the change: a verdict line that is not a plain pass is a fail.
+    pub fn of(review: &str) -> Option<Self> {
+        review.lines().rev().find_map(|line| {
+            let line = line.to_ascii_uppercase();
+            let (lead, verdict) = line.rsplit_once("VERDICT")?;
+            let words: Vec<_> =
+                verdict.split(|c: char| !c.is_alphanumeric()).filter(|w| !w.is_empty()).collect();
+            let opens_line = !lead.replace("FINAL", "").contains(char::is_alphanumeric);
+            match words[..] {
+                ["FAIL" | "FAILED", ..] => Some(Self::Fail),
+                ["PASS" | "PASSED"] if opens_line || lead.trim_end_matches([' ', '*']).ends_with('.') => {
+                    Some(Self::Pass)
+                }
+                ["PASS" | "PASSED", ref rest @ ..] if opens_line && !rest.contains(&"FAIL") => {
+                    Some(Self::Pass)
+                }
+                [_, ..] if opens_line && verdict.contains(':') => Some(Self::Fail),
+                _ => None,
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Verdict::{self, Fail, Pass};
+
+    #[test]
+    fn the_last_verdict_counts_however_it_is_dressed() {
+        for (review, verdict) in [
+            ("Looks right.\nVERDICT: PASS\n", Some(Pass)),
+            ("**Verdict:** pass\r\n\r\n", Some(Pass)),
+            ("## Final verdict: PASS (two nits)", Some(Pass)),
+            ("All tests pass. VERDICT: PASS", Some(Pass)),
+            ("VERDICT: PASS\nOn second thought:\n`VERDICT: FAIL`\nSorry.", Some(Fail)),
+            ("It panics, so my verdict: FAIL.", Some(Fail)),
+            ("VERDICT: PASS or FAIL", Some(Fail)),
+            ("VERDICT: NEEDS WORK", Some(Fail)),
+            ("I cannot say VERDICT: PASS", None),
+            ("The verdict is left to you.", None),
+        ] {
+            assert_eq!(Verdict::of(review), verdict, "{review}");
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! What the library needs to know of the machine and of the program that it is part of.
+
+use std::path::{Path, PathBuf};
+
+/// An adapter that is built into the program, and started as `<program> adapter <name> …`.
+#[derive(Clone, Copy, Debug)]
+pub struct Builtin {
+    pub name: &'static str,
+    /// The program that must be on `PATH` for this adapter to work.
+    pub program: Option<&'static str>,
+    /// Whether a card's model may be passed to it. If not, it uses its own default.
+    pub serves: fn(model: &str) -> bool,
+    /// Where the agent keeps its own files, given the user's home.
+    pub state: fn(home: &Path) -> AgentState,
+}
+
+/// The part of the user's home that a confined agent needs.
+#[derive(Debug, Default)]
+pub struct AgentState {
+    /// Folders that it may write to. They are created if missing.
+    pub writable: Vec<PathBuf>,
+    /// Paths inside those that stay read-only, because they steer or run in later, unconfined sessions.
+    pub guarded: Vec<Guarded>,
+}
+
+/// A path that an agent may not write. Only what exists can be protected, so a missing one is created.
+#[derive(Debug)]
+pub enum Guarded {
+    Folder(PathBuf),
+    /// A file, and content that means the same to the agent as no file.
+    File(PathBuf, &'static str),
+}
+
+#[derive(Clone, Debug)]
+pub struct Machine {
+    /// The `bop` executable, which runners and built-in adapters are started from.
+    pub program: PathBuf,
+    pub home: PathBuf,
+    /// The user's cache folder. Workspaces go below it.
+    pub cache: PathBuf,
+    pub builtins: &'static [Builtin],
+}
