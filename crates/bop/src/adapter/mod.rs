@@ -1,18 +1,86 @@
-//! The built-in adapters.
+//! The built-in adapters: each takes a prompt to an agent, and says by its exit code how the run went.
+//!
+//! [`task`] is the side that faces bop, and [`cli`] the side that faces an agent's program. A new program
+//! needs one file, with a [`cli::Cli`] in it, and a line in [`ADAPTERS`].
 
+mod aider;
+mod claude;
+mod cli;
+mod codex;
+mod gemini;
+mod goose;
+mod mock;
+mod ollama;
+mod opencode;
+mod progress;
+#[cfg(test)]
+mod recordings;
+mod state;
+mod task;
+mod trouble;
+
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use bop_core::machine::{AgentState, Builtin};
+use anyhow::{Context, Result};
+use bop_core::machine::Builtin;
+use clap::builder::PossibleValuesParser;
 
-pub const BUILTINS: &[Builtin] =
-    &[Builtin { name: "mock", program: None, serves: |_| true, state: |_| AgentState::default() }];
+use progress::Progress;
+use task::Task;
 
-/// Run a built-in adapter by itself
-#[derive(clap::Args)]
-pub struct Args {
-    name: String,
+struct Adapter {
+    builtin: Builtin,
+    /// Does the task. An error that is no [`trouble::Trouble`] fails the run.
+    work: fn(&Task, &mut Progress) -> Result<()>,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("no adapter is named {}", args.name)
+const ADAPTERS: [Adapter; 8] = [
+    claude::ADAPTER,
+    codex::ADAPTER,
+    gemini::ADAPTER,
+    opencode::ADAPTER,
+    aider::ADAPTER,
+    goose::ADAPTER,
+    ollama::ADAPTER,
+    mock::ADAPTER,
+];
+
+pub const BUILTINS: &[Builtin] = &{
+    let mut builtins = [ADAPTERS[0].builtin; ADAPTERS.len()];
+    let mut index = 0;
+    while index < ADAPTERS.len() {
+        builtins[index] = ADAPTERS[index].builtin;
+        index += 1;
+    }
+    builtins
+};
+
+/// Run a built-in adapter by itself
+///
+/// Exits 0 on success, 75 when the provider cannot serve now, and 1 on failure.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The adapter
+    #[arg(value_parser = PossibleValuesParser::new(BUILTINS.iter().map(|builtin| builtin.name)))]
+    name: String,
+    /// The folder that the agent works in
+    workdir: PathBuf,
+    /// The file that holds the prompt
+    prompt_file: PathBuf,
+    /// The file that the agent's standard output is appended to
+    stdout_log: PathBuf,
+    /// The file that the agent's standard error is appended to
+    stderr_log: PathBuf,
+    /// End the agent after this long
+    timeout_seconds: Option<u64>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let adapter = ADAPTERS.iter().find(|adapter| adapter.builtin.name == args.name);
+    let adapter = adapter.with_context(|| format!("no adapter is named {}", args.name))?;
+    let task = Task::new(args, &adapter.builtin)?;
+    let mut progress = Progress::new(task.token_budget);
+    let outcome = (adapter.work)(&task, &mut progress);
+    task.hand_back(&progress, outcome)
 }

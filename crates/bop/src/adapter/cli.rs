@@ -1,0 +1,245 @@
+//! Runs an agent's program, and reads its output as it comes.
+//!
+//! The exit status says little: these programs exit 0 on errors, and some never exit. So a run succeeds only
+//! on a good final event, and is ended when [`Progress`] finds it no longer worth waiting for.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, PipeWriter, Seek, Write};
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bop_core::disk;
+use bop_core::process::{self, Tree};
+use jiff::{Timestamp, ZonedDateTime};
+use serde_json::Value;
+
+use super::progress::{Event, Progress};
+use super::task::{POLL, Task};
+use super::trouble::{Kind, Trouble};
+
+/// A longer line reaches the log, but is not read.
+const LINE_BYTES: usize = 4 << 20;
+/// How long the pipes may stay open after the last process that could be found has gone.
+const DRAIN: Duration = Duration::from_secs(2);
+
+/// An agent's program. It has the adapter's name, and takes the prompt on its standard input.
+pub struct Cli {
+    /// Completes "install it with".
+    pub install: &'static str,
+    /// The repository's instruction files, of which it reads the first that exists.
+    pub reads: &'static [&'static str],
+    /// The size beyond which it would cut a prompt, or refuse it without saying why.
+    pub prompt_bytes: usize,
+    pub arguments: fn(&Task, &mut Command) -> Result<()>,
+    pub reader: fn(stage: &str) -> Box<dyn Reader>,
+}
+
+/// Turns one program's output into events, a line at a time.
+pub trait Reader {
+    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event>;
+
+    fn stderr(&mut self, _line: &str, _now: &ZonedDateTime) -> Option<Event> {
+        None
+    }
+
+    /// What the exit code adds, given the last line on standard error.
+    fn exit(&mut self, _code: i32, _complaint: &str, _now: &ZonedDateTime) -> Option<Event> {
+        None
+    }
+}
+
+/// A line of JSON. Any other line has no fields.
+pub fn json(line: &str) -> Value {
+    serde_json::from_str(line).unwrap_or_default()
+}
+
+/// A field's text, which is empty if it has none.
+pub fn text(field: &Value) -> &str {
+    field.as_str().unwrap_or_default()
+}
+
+pub fn items(field: &Value) -> &[Value] {
+    field.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl Cli {
+    pub fn run(&self, task: &Task, progress: &mut Progress) -> Result<()> {
+        let program = which::which(&task.adapter).map_err(|_| {
+            Trouble::new(Kind::Setup, format!("not found on PATH; install it with {}", self.install))
+        })?;
+        let mut command = task.command(program);
+        (self.arguments)(task, &mut command)?;
+        let (sender, chunks) = mpsc::sync_channel(16);
+        command.stdin(self.prompt_file(task)?);
+        command.stdout(pump(Stream::Stdout, &task.stdout_log, sender.clone())?);
+        command.stderr(pump(Stream::Stderr, &task.stderr_log, sender)?);
+        let mut tree = Tree::spawn(&mut command, false)
+            .map_err(|error| Trouble::new(Kind::Setup, format!("{error:#}; install it again")))?;
+        // It holds the pipes' writing ends, and they close only when all holders have gone.
+        drop(command);
+
+        let mut transcript = Transcript::new((self.reader)(&task.stage), progress);
+        let ending = watch(task, &mut tree, &chunks, &mut transcript);
+        // A program that is being ended still writes, and must not block on a full pipe.
+        let ender = thread::spawn(move || tree.end());
+        let drained = drain(&chunks, &mut transcript, || ender.is_finished());
+        ender.join().expect("ending a tree does not panic")?;
+        drained?;
+        match ending? {
+            Some(status) => Ok(transcript.conclude(status, &ZonedDateTime::now())?),
+            None => Ok(()),
+        }
+    }
+
+    /// A file, unlike a pipe, needs no one to feed it, and always ends.
+    fn prompt_file(&self, task: &Task) -> Result<File> {
+        let prompt = task.prompt(self.reads)?;
+        let (size, limit) = (prompt.len(), self.prompt_bytes);
+        anyhow::ensure!(size <= limit, "the prompt has {size} bytes, and it takes at most {limit}");
+        let mut file = tempfile::tempfile().context("cannot make a temporary file for the prompt")?;
+        file.write_all(prompt.as_bytes())?;
+        file.rewind()?;
+        Ok(file)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+type Chunk = Result<(Stream, Vec<u8>)>;
+
+/// A pipe whose bytes go to the log, and then to `sender`.
+fn pump(stream: Stream, path: &Path, sender: SyncSender<Chunk>) -> Result<PipeWriter> {
+    let (mut log, path) = (disk::append_to(path)?, path.to_owned());
+    let (reader, writer) = io::pipe()?;
+    let mut reader = BufReader::with_capacity(64 << 10, reader);
+    let mut next = move || -> Result<Vec<u8>> {
+        let bytes = reader.fill_buf()?.to_vec();
+        reader.consume(bytes.len());
+        log.write_all(&bytes).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(bytes)
+    };
+    thread::spawn(move || {
+        loop {
+            let bytes = next();
+            let is_last = !bytes.as_ref().is_ok_and(|bytes| !bytes.is_empty());
+            if sender.send(bytes.map(|bytes| (stream, bytes))).is_err() || is_last {
+                break;
+            }
+        }
+    });
+    Ok(writer)
+}
+
+/// Reads until the program exits or has to be ended. `None` means that it succeeded, but stayed.
+fn watch(
+    task: &Task,
+    tree: &mut Tree,
+    chunks: &Receiver<Chunk>,
+    transcript: &mut Transcript,
+) -> Result<Option<ExitStatus>> {
+    let mut saved = transcript.progress.usage;
+    loop {
+        let is_open = transcript.receive(chunks)?;
+        if let Some(status) = tree.wait(if is_open { Duration::ZERO } else { POLL })? {
+            return Ok(Some(status));
+        }
+        let progress = &*transcript.progress;
+        task.may_go_on(progress)?;
+        if let Some(outcome) = progress.overdue(Timestamp::now()) {
+            return Ok(outcome.map(|()| None)?);
+        }
+        if std::mem::replace(&mut saved, progress.usage) != progress.usage {
+            task.save_usage(progress)?;
+        }
+    }
+}
+
+fn drain(chunks: &Receiver<Chunk>, transcript: &mut Transcript, is_gone: impl Fn() -> bool) -> Result<()> {
+    let mut last_alive = Instant::now();
+    while transcript.receive(chunks)? && last_alive.elapsed() < DRAIN {
+        if !is_gone() {
+            last_alive = Instant::now();
+        }
+    }
+    Ok(())
+}
+
+/// Cuts a program's output into lines, and records what they mean.
+pub struct Transcript<'a> {
+    reader: Box<dyn Reader>,
+    pub progress: &'a mut Progress,
+    /// The unfinished line of each stream.
+    lines: [Vec<u8>; 2],
+    complaint: String,
+}
+
+impl<'a> Transcript<'a> {
+    pub fn new(reader: Box<dyn Reader>, progress: &'a mut Progress) -> Self {
+        Self { reader, progress, lines: Default::default(), complaint: String::new() }
+    }
+
+    /// Reads the next chunk, if one comes soon. Returns whether there may be more.
+    fn receive(&mut self, chunks: &Receiver<Chunk>) -> Result<bool> {
+        match chunks.recv_timeout(POLL) {
+            Ok(chunk) => chunk.map(|(stream, bytes)| self.read(stream, &bytes, &ZonedDateTime::now()))?,
+            Err(error) => return Ok(error == RecvTimeoutError::Timeout),
+        }
+        Ok(true)
+    }
+
+    pub fn read(&mut self, stream: Stream, bytes: &[u8], now: &ZonedDateTime) {
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            let line = &mut self.lines[stream as usize];
+            if line.len() <= LINE_BYTES {
+                line.extend_from_slice(piece);
+            }
+            if piece.ends_with(b"\n") {
+                self.end_line(stream, now);
+            }
+        }
+    }
+
+    fn end_line(&mut self, stream: Stream, now: &ZonedDateTime) {
+        let line = std::mem::take(&mut self.lines[stream as usize]);
+        if line.is_empty() || line.len() > LINE_BYTES {
+            return;
+        }
+        let line = String::from_utf8_lossy(&line);
+        let line = line.trim_end();
+        let events = match stream {
+            Stream::Stdout => self.reader.stdout(line, now),
+            Stream::Stderr => {
+                // Indented lines are stack frames, and usage follows the error that it explains.
+                if !line.is_empty() && !line.starts_with([' ', '}']) && !line.contains("--help") {
+                    self.complaint = anstream::adapter::strip_str(line).to_string();
+                }
+                self.reader.stderr(line, now).into_iter().collect()
+            }
+        };
+        events.into_iter().for_each(|event| self.progress.record(event, now.timestamp()));
+    }
+
+    /// How the run went, now that the program has exited by itself.
+    pub fn conclude(&mut self, status: ExitStatus, now: &ZonedDateTime) -> Result<(), Trouble> {
+        self.end_line(Stream::Stdout, now);
+        self.end_line(Stream::Stderr, now);
+        if let Some(event) = status.code().and_then(|code| self.reader.exit(code, &self.complaint, now)) {
+            self.progress.record(event, now.timestamp());
+        }
+        self.progress.within_budget()?;
+        if self.progress.outcome().transpose()?.is_some() && status.success() {
+            return Ok(());
+        }
+        let complaint = if self.complaint.is_empty() { "see the logs" } else { &self.complaint };
+        let message = format!("{} before it had finished: {complaint}", process::describe(status));
+        Err(Trouble::new(Kind::Failed, message))
+    }
+}

@@ -1,0 +1,120 @@
+//! OpenAI's Codex CLI.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use bop_core::machine::{AgentState, Builtin};
+use jiff::civil::{DateTime, Time};
+use jiff::{SignedDuration, Timestamp, ZonedDateTime};
+
+use super::cli::{Cli, Reader, json, text};
+use super::progress::{Event, Usage};
+use super::task::Task;
+use super::trouble::Trouble;
+use super::{Adapter, state};
+
+pub const ADAPTER: Adapter = Adapter {
+    builtin: Builtin { name: "codex", program: Some("codex"), serves, state },
+    work: |task, progress| CLI.run(task, progress),
+};
+
+pub const CLI: Cli = Cli {
+    install: "`npm install -g @openai/codex`",
+    reads: &["AGENTS.override.md", "AGENTS.md"],
+    prompt_bytes: usize::MAX,
+    arguments,
+    reader: |_| Box::new(Events),
+};
+
+pub fn serves(model: &str) -> bool {
+    let numbered = |lead| model.strip_prefix(lead).is_some_and(|rest| rest.starts_with(char::is_numeric));
+    numbered("gpt-") || numbered("o") || model.starts_with("codex-")
+}
+
+fn state(home: &Path) -> AgentState {
+    let folders = [
+        "agents",
+        "hooks",
+        "memories",
+        "packages",
+        "plugins",
+        "prompts",
+        "rules",
+        "shell_snapshots",
+        "skills",
+    ];
+    let files = [
+        (".env", ""),
+        ("AGENTS.md", ""),
+        ("AGENTS.override.md", ""),
+        ("config.toml", ""),
+        ("hooks.json", "{}\n"),
+    ];
+    state::guarding(state::folder("CODEX_HOME", home.join(".codex")), &folders, &files)
+}
+
+fn arguments(task: &Task, command: &mut Command) -> Result<()> {
+    command.args(["exec", "--json", "--skip-git-repo-check"]);
+    if task.confined {
+        // Its own sandbox would shut builds out of their download caches, and does not nest on macOS.
+        command.arg("--dangerously-bypass-approvals-and-sandbox");
+    } else {
+        command.args(["--sandbox", "workspace-write", "-c", "approval_policy=never"]);
+        command.args(["-c", "sandbox_workspace_write.network_access=true"]);
+        if let Some(output) = &task.output {
+            command.arg("--add-dir").arg(output);
+        }
+    }
+    // Unlike `--disable`, this is accepted by versions that lack the feature.
+    command.args(["-c", "features.unbounded_connection_retries=false"]);
+    command.args(task.model.iter().flat_map(|model| ["--model", model])).arg("-");
+    Ok(())
+}
+
+struct Events;
+
+impl Reader for Events {
+    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
+        let event = json(line);
+        match (text(&event["type"]), text(&event["item"]["type"])) {
+            ("item.completed", "agent_message") => vec![Event::Said(text(&event["item"]["text"]).into())],
+            // An item of this type is a warning, such as of an unknown model's name.
+            (_, "error") => vec![],
+            ("item.started", "command_execution" | "file_change" | "mcp_tool_call") => vec![Event::Acted],
+            ("item.started" | "item.updated" | "item.completed", _) => vec![Event::Working],
+            ("error", _) => vec![Event::Setback(trouble(text(&event["message"]), now))],
+            ("turn.failed", _) => vec![Event::Ended(Err(trouble(text(&event["error"]["message"]), now)))],
+            ("turn.completed", _) => {
+                let tokens = |key| event["usage"][key].as_u64();
+                let usage =
+                    Usage { input: tokens("input_tokens"), output: tokens("output_tokens"), cost: None };
+                vec![Event::Total(usage), Event::Ended(Ok(()))]
+            }
+            _ => vec![],
+        }
+    }
+}
+
+/// Its errors are prose, with the status and the time somewhere in it.
+fn trouble(message: &str, now: &ZonedDateTime) -> Trouble {
+    let status = ["unexpected status ", "last status: "]
+        .iter()
+        .find_map(|lead| message.split_once(lead)?.1.get(..3)?.parse().ok());
+    let trouble = Trouble::from_provider(status, message, now.timestamp());
+    Trouble { retry_at: reset_time(message, now).or(trouble.retry_at), ..trouble }
+}
+
+/// Reads "try again at 11:05 AM." and "try again at Jan 5th, 2027 6:22 PM.", which are in local time.
+fn reset_time(message: &str, now: &ZonedDateTime) -> Option<Timestamp> {
+    let when = message.split_once("ry again at ")?.1.split('.').next()?;
+    let minute = match when.split_once(", ") {
+        Some((day, rest)) => {
+            let day = day.trim_end_matches(char::is_alphabetic);
+            DateTime::strptime("%b %d %Y %I:%M %p", format!("{day} {rest}")).ok()?
+        }
+        None => now.date().to_datetime(Time::strptime("%I:%M %p", when).ok()?),
+    };
+    // The seconds are left out, so only at the end of that minute is the limit sure to be over.
+    now.time_zone().to_timestamp(minute).ok()?.checked_add(SignedDuration::from_secs(59)).ok()
+}

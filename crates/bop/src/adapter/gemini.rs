@@ -1,0 +1,103 @@
+//! Google's Gemini CLI.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use bop_core::machine::{AgentState, Builtin};
+use jiff::ZonedDateTime;
+
+use super::cli::{Cli, Reader, json, text};
+use super::progress::{Event, Usage};
+use super::task::Task;
+use super::trouble::{Kind, Trouble};
+use super::{Adapter, state};
+
+pub const ADAPTER: Adapter = Adapter {
+    builtin: Builtin { name: "gemini", program: Some("gemini"), serves, state },
+    work: |task, progress| CLI.run(task, progress),
+};
+
+pub const CLI: Cli = Cli {
+    install: "`npm install -g @google/gemini-cli`",
+    reads: &["GEMINI.md"],
+    prompt_bytes: 8 << 20,
+    arguments,
+    reader: |_| Box::<Events>::default(),
+};
+
+pub fn serves(model: &str) -> bool {
+    model.starts_with("gemini-") || ["pro", "flash", "flash-lite"].contains(&model)
+}
+
+fn state(home: &Path) -> AgentState {
+    let root = state::folder("GEMINI_CLI_HOME", home.into()).join(".gemini");
+    let folders = ["agents", "commands", "extensions", "hooks", "policies", "skills", "tmp/bin"];
+    let files = [
+        ("GEMINI.md", ""),
+        ("settings.json", "{}\n"),
+        ("trustedFolders.json", "{}\n"),
+        ("trusted_hooks.json", "{}\n"),
+    ];
+    state::guarding(root, &folders, &files)
+}
+
+fn arguments(task: &Task, command: &mut Command) -> Result<()> {
+    command.args(["--output-format", "stream-json", "--approval-mode", "yolo", "--skip-trust"]);
+    if let Some(output) = &task.output {
+        command.arg("--include-directories").arg(output);
+    }
+    command.args(task.model.iter().flat_map(|model| ["--model", model]));
+    Ok(())
+}
+
+#[derive(Default)]
+struct Events {
+    /// The provider's error, whose status comes only with the exit code.
+    error: Option<String>,
+    /// The program's own last complaint.
+    notice: String,
+}
+
+impl Reader for Events {
+    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
+        let event = json(line);
+        match text(&event["type"]) {
+            "init" => event["model"].as_str().map(|model| Event::Model(model.into())).into_iter().collect(),
+            "message" if event["role"] == "assistant" => vec![Event::Saying(text(&event["content"]).into())],
+            "tool_use" => vec![Event::Acted],
+            "error" => {
+                self.notice = text(&event["message"]).into();
+                vec![]
+            }
+            "result" => {
+                self.error = event["error"]["message"].as_str().map(String::from);
+                let outcome = match &self.error {
+                    _ if event["status"] == "success" => Ok(()),
+                    Some(error) => Err(Trouble::from_provider(None, error, now.timestamp())),
+                    None if self.notice.contains("stream ended") => {
+                        Err(Trouble::new(Kind::Outage, &self.notice))
+                    }
+                    None => Err(Trouble::new(Kind::Failed, format!("gave up: {}", self.notice))),
+                };
+                let tokens = |key| event["stats"][key].as_u64();
+                let usage =
+                    Usage { input: tokens("input_tokens"), output: tokens("output_tokens"), cost: None };
+                vec![Event::Total(usage), Event::Ended(outcome)]
+            }
+            _ => vec![],
+        }
+    }
+
+    fn exit(&mut self, code: i32, complaint: &str, now: &ZonedDateTime) -> Option<Event> {
+        let trouble = match (code, &self.error) {
+            // An HTTP status, modulo 256.
+            (144.., Some(error)) => Trouble::from_provider(Some(code as u64 + 256), error, now.timestamp()),
+            (41, _) => Trouble::new(Kind::LoggedOut, complaint),
+            // Its sandbox, its settings and an untrusted folder.
+            (44 | 52 | 55, _) => Trouble::new(Kind::Setup, complaint),
+            _ => return None,
+        };
+        Some(Event::Ended(Err(trouble)))
+    }
+}

@@ -1,0 +1,119 @@
+//! goose. This follows its source, and has not been run against the program.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use bop_core::machine::{AgentState, Builtin};
+use jiff::ZonedDateTime;
+use serde_json::Value;
+
+use super::cli::{Cli, Reader, items, json, text};
+use super::progress::{Event, Usage};
+use super::task::{Task, variable};
+use super::trouble::{Kind, Trouble};
+use super::{Adapter, state};
+
+pub const ADAPTER: Adapter = Adapter {
+    builtin: Builtin { name: "goose", program: Some("goose"), serves: |model| model.contains('/'), state },
+    work: |task, progress| CLI.run(task, progress),
+};
+
+pub const CLI: Cli = Cli {
+    install: "the script in its README, at github.com/aaif-goose/goose",
+    reads: &["AGENTS.md"],
+    prompt_bytes: usize::MAX,
+    arguments,
+    reader: |_| Box::<Events>::default(),
+};
+
+/// Its sessions and logs. Settings, extensions and hints are in another folder, which stays read-only.
+fn state(home: &Path) -> AgentState {
+    let folders = [("data", "XDG_DATA_HOME", ".local/share"), ("state", "XDG_STATE_HOME", ".local/state")];
+    let [data, logs] = folders.map(|(name, xdg, default)| match variable("GOOSE_PATH_ROOT") {
+        Some(root) => Path::new(&root).join(name),
+        None => state::folder(xdg, home.join(default)).join("goose"),
+    });
+    AgentState { writable: vec![data.join("sessions"), logs], guarded: vec![] }
+}
+
+fn arguments(task: &Task, command: &mut Command) -> Result<()> {
+    command.args(["run", "--instructions", "-", "--output-format", "stream-json"]);
+    command.args(["--with-builtin", "developer", "--no-session"]);
+    if let Some((provider, model)) = task.model.as_ref().and_then(|model| model.split_once('/')) {
+        command.args(["--provider", provider, "--model", model]);
+    }
+    command.env("GOOSE_MODE", "auto").env("GOOSE_DISABLE_SESSION_NAMING", "true");
+    Ok(())
+}
+
+#[derive(Default)]
+struct Events {
+    /// What went wrong since the agent last spoke. `complete` follows an error too.
+    error: Option<Trouble>,
+    answered: bool,
+}
+
+impl Reader for Events {
+    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
+        let event = json(line);
+        match text(&event["type"]) {
+            "message" if event["message"]["role"] == "assistant" => {
+                items(&event["message"]["content"]).iter().filter_map(|part| self.part(part, now)).collect()
+            }
+            "error" => {
+                self.error = Some(Trouble::from_provider(None, text(&event["error"]), now.timestamp()));
+                self.error.iter().cloned().map(Event::Setback).collect()
+            }
+            "complete" => {
+                // Older versions give only a total, which cannot be split.
+                let (input, output) = (event["input_tokens"].as_u64(), event["output_tokens"].as_u64());
+                let silent = (!self.answered).then(|| Trouble::new(Kind::Failed, "ended without an answer"));
+                let outcome = self.error.take().or(silent).map_or(Ok(()), Err);
+                vec![
+                    Event::Total(Usage { input, output, cost: event["cost_usd"].as_f64() }),
+                    Event::Ended(outcome),
+                ]
+            }
+            _ => vec![],
+        }
+    }
+
+    fn exit(&mut self, code: i32, complaint: &str, _now: &ZonedDateTime) -> Option<Event> {
+        let unset = code != 0 && complaint.contains("goose configure");
+        unset.then(|| Event::Ended(Err(Trouble::new(Kind::Setup, complaint))))
+    }
+}
+
+impl Events {
+    fn part(&mut self, part: &Value, now: &ZonedDateTime) -> Option<Event> {
+        let (said, notice) = (text(&part["text"]), text(&part["msg"]));
+        self.error = match text(&part["type"]) {
+            "text" => own_error(said, now),
+            "toolRequest" => None,
+            _ if part["notificationType"] == "creditsExhausted" => Some(Trouble::new(Kind::NoCredit, notice)),
+            _ if notice.starts_with("Unable to continue") => Some(Trouble::new(Kind::Failed, notice)),
+            _ => return None,
+        };
+        self.answered = part["type"] == "text";
+        Some(match &self.error {
+            Some(error) => Event::Setback(error.clone()),
+            None if self.answered => Event::Saying(said.into()),
+            None => Event::Acted,
+        })
+    }
+}
+
+/// It passes errors off as the agent's words. Only its own wording, from first word to last, gives them away.
+fn own_error(said: &str, now: &ZonedDateTime) -> Option<Trouble> {
+    let (error, advice) = said.rsplit_once("\n\n")?;
+    let error = match advice {
+        "Please retry if you think this is a transient or recoverable error." => {
+            error.strip_prefix("Ran into this error: ")?
+        }
+        "Please try again or create a new session" => error.strip_prefix("Ran into this error trying to ")?,
+        "Please resend your message to try again." if error.starts_with("Network error: ") => error,
+        _ => return None,
+    };
+    Some(Trouble::from_provider(None, error, now.timestamp()))
+}

@@ -1,0 +1,35 @@
+//! An agent that spends nothing, for trying a board out. It writes one file, and passes reviews.
+
+use std::io::Write;
+
+use anyhow::Result;
+use bop_core::disk;
+use bop_core::format::report::REVIEW_STAGE;
+use bop_core::machine::{AgentState, Builtin};
+use jiff::Timestamp;
+
+use super::Adapter;
+use super::progress::{Event, Progress};
+use super::task::{Task, variable};
+
+pub const ADAPTER: Adapter = Adapter {
+    builtin: Builtin { name: "mock", program: None, serves: |_| false, state: |_| AgentState::default() },
+    work,
+};
+
+fn work(task: &Task, progress: &mut Progress) -> Result<()> {
+    let message = if task.stage == REVIEW_STAGE {
+        "The mock agent reviewed nothing.\n\nVERDICT: PASS".into()
+    } else if task.only_reports() {
+        format!("The mock agent wrote no {}.", task.stage)
+    } else {
+        // A file for each job, so that no two conflict; a line for each run, so that a rework is a change.
+        let job = variable("BOP_JOB_ID").or_else(|| variable("BOP_CARD_ID")).unwrap_or_else(|| "run".into());
+        let name = format!("mock-{}.txt", job.replace('/', "-"));
+        writeln!(disk::append_to(&task.workdir.join(&name))?, "The mock agent ran {}.", task.stage)?;
+        format!("The mock agent wrote {name}.")
+    };
+    writeln!(disk::append_to(&task.stdout_log)?, "{message}")?;
+    progress.record(Event::Said(message), Timestamp::now());
+    Ok(())
+}

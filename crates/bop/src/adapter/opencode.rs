@@ -1,0 +1,126 @@
+//! opencode, which serves any provider's models.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use bop_core::machine::{AgentState, Builtin, Guarded};
+use jiff::{SignedDuration, ZonedDateTime};
+use serde_json::Value;
+
+use super::cli::{Cli, Reader, json, text};
+use super::progress::{Event, Usage, sum};
+use super::task::Task;
+use super::trouble::{Kind, Trouble};
+use super::{Adapter, state};
+
+pub const ADAPTER: Adapter = Adapter {
+    builtin: Builtin {
+        name: "opencode",
+        program: Some("opencode"),
+        serves: |model| model.contains('/'),
+        state,
+    },
+    work: |task, progress| CLI.run(task, progress),
+};
+
+pub const CLI: Cli = Cli {
+    install: "`npm install -g opencode-ai`",
+    reads: &["AGENTS.md", "CLAUDE.md"],
+    prompt_bytes: usize::MAX,
+    arguments,
+    reader: |_| Box::<Events>::default(),
+};
+
+/// It has no final event: a step that sums up a long conversation ends as the last one does.
+const REST: SignedDuration = SignedDuration::from_mins(2);
+
+fn state(home: &Path) -> AgentState {
+    let own = |variable, default| state::folder(variable, home.join(default)).join("opencode");
+    let (data, cache) = (own("XDG_DATA_HOME", ".local/share"), own("XDG_CACHE_HOME", ".cache"));
+    // It does not start without its settings folder, though it can do without writing there.
+    let config = own("XDG_CONFIG_HOME", ".config");
+    let programs = [data.join("bin"), cache.join("bin"), cache.join("node_modules"), cache.join("packages")];
+    AgentState {
+        guarded: programs.into_iter().chain([config.clone()]).map(Guarded::Folder).collect(),
+        writable: vec![data, cache, config, own("XDG_STATE_HOME", ".local/state")],
+    }
+}
+
+fn arguments(task: &Task, command: &mut Command) -> Result<()> {
+    // A title saves the request that would make one up.
+    command.args(["run", "--format", "json", "--auto", "--title", "bop", "--dir"]).arg(&task.workdir);
+    // While it waits out a limit, its log is the only sign.
+    command.args(["--print-logs", "--log-level", "ERROR"]);
+    command.args(task.model.iter().flat_map(|model| ["--model", model]));
+    Ok(())
+}
+
+#[derive(Default)]
+struct Events {
+    /// Whether the `error` event has come. The log line for the same error says less, and may be read later.
+    explained: bool,
+}
+
+impl Reader for Events {
+    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
+        let event = json(line);
+        let part = &event["part"];
+        self.explained = event["type"] == "error";
+        match text(&event["type"]) {
+            "text" => vec![Event::Said(text(&part["text"]).into())],
+            "tool_use" => vec![Event::Acted],
+            "step_start" => vec![Event::Asked],
+            "step_finish" => {
+                let tokens = &part["tokens"];
+                let input = [&tokens["input"], &tokens["cache"]["read"], &tokens["cache"]["write"]];
+                let usage = Usage {
+                    input: sum(input.map(Value::as_u64)),
+                    output: sum([&tokens["output"], &tokens["reasoning"]].map(Value::as_u64)),
+                    // Zero is what it gives for a model whose price it does not know.
+                    cost: part["cost"].as_f64().filter(|&cost| cost > 0.0),
+                };
+                let step = match text(&part["reason"]) {
+                    "stop" => Event::Resting(REST),
+                    "unknown" => Event::Setback(Trouble::new(Kind::Outage, "its replies break off")),
+                    _ => Event::Working,
+                };
+                vec![Event::Spent(usage), step]
+            }
+            "error" => vec![Event::Setback(trouble(&event["error"], now))],
+            _ => vec![],
+        }
+    }
+
+    fn stderr(&mut self, line: &str, now: &ZonedDateTime) -> Option<Event> {
+        let (fields, error) = line.split_once(" error.error=")?;
+        if self.explained || !fields.contains(r#"message="stream error""#) || fields.contains("small=true") {
+            return None;
+        }
+        let mut trouble = Trouble::from_provider(None, error.trim_matches('"'), now.timestamp());
+        // The line has no status. If no event follows it, the request is one that is worth trying again.
+        if trouble.kind == Kind::Failed {
+            trouble.kind = Kind::Outage;
+        }
+        // It would sleep for the hours that this lasts.
+        Some(if error.contains("usage limit") { Event::Ended(Err(trouble)) } else { Event::Setback(trouble) })
+    }
+}
+
+fn trouble(error: &Value, now: &ZonedDateTime) -> Trouble {
+    let data = &error["data"];
+    let message = text(&data["message"]);
+    match text(&error["name"]) {
+        "APIError" => {
+            let trouble = Trouble::from_provider(data["statusCode"].as_u64(), message, now.timestamp());
+            let wait = text(&data["responseHeaders"]["retry-after"]).parse().map(SignedDuration::from_secs);
+            let retry_at = wait.ok().and_then(|wait| now.timestamp().checked_add(wait).ok());
+            Trouble { retry_at: retry_at.or(trouble.retry_at), ..trouble }
+        }
+        "ProviderAuthError" => Trouble::new(Kind::LoggedOut, message),
+        "UnknownError" if message.starts_with("Unexpected server error") => {
+            Trouble::new(Kind::Setup, "could not start; check that `opencode models` lists the model")
+        }
+        name => Trouble::new(Kind::Failed, format!("{name}: {message}")),
+    }
+}

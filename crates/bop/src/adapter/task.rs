@@ -1,0 +1,195 @@
+//! An adapter's side of the contract: what it is given, and what it hands back.
+
+use std::io::Write;
+use std::path::{self, Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use bop_core::disk::{self, Durability, MIB};
+use bop_core::format::report::{EXIT_LIMITED, REVIEW_STAGE, Report, Verdict};
+use bop_core::machine::Builtin;
+use bop_core::process;
+use jiff::Timestamp;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::Args;
+use super::progress::Progress;
+use super::trouble::{Kind, Trouble};
+
+/// How often a waiting adapter looks at the clock and at its signals.
+pub const POLL: Duration = Duration::from_millis(50);
+pub const BUILD_STAGE: &str = "implement";
+const TEXT_LIMIT: u64 = 32 * MIB;
+
+pub struct Task {
+    pub adapter: String,
+    pub workdir: PathBuf,
+    pub stdout_log: PathBuf,
+    pub stderr_log: PathBuf,
+    /// The card's `output/`. An adapter that runs by itself has none.
+    pub output: Option<PathBuf>,
+    pub stage: String,
+    pub model: Option<String>,
+    pub token_budget: Option<u64>,
+    /// Whether bop's sandbox is around this process, so that the agent needs none of its own.
+    pub confined: bool,
+    prompt_file: PathBuf,
+    timeout: Option<Duration>,
+    started: Instant,
+    signalled: Arc<AtomicBool>,
+}
+
+/// A variable of the environment. An empty one is absent.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+impl Task {
+    pub fn new(args: Args, builtin: &Builtin) -> Result<Self> {
+        let signalled = Arc::default();
+        for signal in [SIGTERM, SIGINT, SIGHUP] {
+            signal_hook::flag::register(signal, Arc::clone(&signalled))?;
+        }
+        let workdir = fs_err::canonicalize(args.workdir)?;
+        let output = variable("BOP_CARD_DIR").map(|card| path::absolute(Path::new(&card).join("output")));
+        let output = output.transpose()?;
+        output.iter().try_for_each(fs_err::create_dir_all)?;
+        let token_budget = variable("BOP_TOKEN_BUDGET").map(|budget| budget.parse()).transpose();
+        Ok(Self {
+            adapter: args.name,
+            workdir,
+            stdout_log: args.stdout_log,
+            stderr_log: args.stderr_log,
+            output,
+            stage: variable("BOP_STAGE").unwrap_or_else(|| BUILD_STAGE.into()),
+            model: variable("BOP_MODEL").filter(|model| (builtin.serves)(model)),
+            token_budget: token_budget.context("BOP_TOKEN_BUDGET must be a whole number of tokens")?,
+            confined: variable("BOP_CONFINED").is_some_and(|value| value == "1"),
+            prompt_file: args.prompt_file,
+            timeout: args.timeout_seconds.map(Duration::from_secs),
+            started: Instant::now(),
+            signalled,
+        })
+    }
+
+    /// Whether the stage delivers text, and no change to the code.
+    pub fn only_reports(&self) -> bool {
+        ["spec", "plan", REVIEW_STAGE].contains(&self.stage.as_str())
+    }
+
+    /// A command that runs in the workdir.
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = process::command(program.as_ref());
+        // opencode believes `PWD` over its working directory.
+        command.current_dir(&self.workdir).env("PWD", &self.workdir);
+        command
+    }
+
+    /// The prompt, after the repository's instructions. The agent finds the first of `reads` by itself.
+    ///
+    /// It opens with a heading, because agents take a leading `/` or `!` for a command.
+    pub fn prompt(&self, reads: &[&str]) -> Result<String> {
+        let present = |name: &&&str| self.workdir.join(name).is_file();
+        let own = reads.iter().find(present).map(|name| read_lossy(&self.workdir.join(name)));
+        let own = own.transpose()?.unwrap_or_default();
+        let mut prompt = String::new();
+        for name in ["AGENTS.md", "CLAUDE.md"].iter().filter(present) {
+            let text = read_lossy(&self.workdir.join(name))?;
+            let text = text.trim();
+            // One of the two is often a copy of the other, a link to it, or imports it.
+            let imported = reads.contains(name) && own.contains(&format!("@{name}"));
+            if !(own.contains(text) || prompt.contains(text) || imported) {
+                prompt += &format!("# The repository's instructions\n\n{text}\n\n");
+            }
+        }
+        Ok(prompt + "# Your task\n\n" + &read_lossy(&self.prompt_file)?)
+    }
+
+    /// Fails once the run has to stop, whatever the agent is doing.
+    pub fn may_go_on(&self, progress: &Progress) -> Result<(), Trouble> {
+        if self.signalled.load(Ordering::Relaxed) {
+            return Err(Trouble::new(Kind::Failed, "was stopped by a signal"));
+        }
+        progress.within_budget()?;
+        match self.timeout.filter(|&timeout| self.started.elapsed() >= timeout) {
+            Some(timeout) => Err(progress.setback().unwrap_or_else(|| {
+                Trouble::new(Kind::Failed, format!("timed out after {} s", timeout.as_secs()))
+            })),
+            None => Ok(()),
+        }
+    }
+
+    /// Writes down what the run has used so far, in case this process is killed.
+    pub fn save_usage(&self, progress: &Progress) -> Result<()> {
+        self.save(&self.report(progress), Durability::Volatile)
+    }
+
+    /// Writes the result and the report, and gives the exit code.
+    pub fn hand_back(&self, progress: &Progress, outcome: Result<()>) -> Result<ExitCode> {
+        let delivered = self.deliver(progress.message());
+        let mut report = self.report(progress);
+        let mut code = ExitCode::SUCCESS;
+        if let Err(error) = outcome.and(delivered) {
+            let trouble =
+                error.downcast().unwrap_or_else(|error| Trouble::new(Kind::Failed, format!("{error:#}")));
+            let reason = format!("{}: {trouble}", self.adapter);
+            eprintln!("bop: {reason}");
+            report.reason = Some(reason);
+            // A time that has passed would have the dispatcher try again at once, over and over.
+            report.retry_at = trouble.retry_at.filter(|&time| time > Timestamp::now());
+            report.needs_user = trouble.kind.needs_user().then_some(true);
+            code = if trouble.kind == Kind::Failed { ExitCode::FAILURE } else { EXIT_LIMITED.into() };
+        }
+        self.save(&report, Durability::Synced)?;
+        Ok(code)
+    }
+
+    /// Makes the final message the result, unless the agent wrote one. A review must end in a verdict.
+    fn deliver(&self, message: &str) -> Result<()> {
+        let is_review = self.stage == REVIEW_STAGE;
+        let mut verdict = Verdict::of(message);
+        if let Some(path) = self.output.as_ref().map(|output| output.join("result.md")) {
+            match disk::read_tail(&path, 0, MIB)?.filter(|own| !own.trim().is_empty()) {
+                None if message.is_empty() => {}
+                None => disk::write(&path, format!("{message}\n"), Durability::Synced)?,
+                // The last verdict counts, and where the two disagree the fail must be the last.
+                Some(own) => match (Verdict::of(&own), verdict) {
+                    (None, Some(_)) | (Some(Verdict::Pass), Some(Verdict::Fail)) if is_review => {
+                        writeln!(disk::append_to(&path)?, "\n\n{message}")?;
+                        disk::sync(&path)?;
+                    }
+                    (written, _) => verdict = written,
+                },
+            }
+        }
+        ensure!(
+            !is_review || verdict.is_some(),
+            "the review ended without a line `VERDICT: PASS` or `VERDICT: FAIL`"
+        );
+        Ok(())
+    }
+
+    fn report(&self, progress: &Progress) -> Report {
+        Report {
+            model: progress.model.clone().or_else(|| self.model.clone()),
+            prompt_tokens: progress.usage.input,
+            completion_tokens: progress.usage.output,
+            cost_usd: progress.usage.cost,
+            ..Report::default()
+        }
+    }
+
+    fn save(&self, report: &Report, durability: Durability) -> Result<()> {
+        let Some(output) = &self.output else { return Ok(()) };
+        disk::write(&output.join("run.json"), disk::json(report)?, durability)
+    }
+}
+
+/// A stray byte in a prompt is no reason to fail a card.
+fn read_lossy(path: &Path) -> Result<String> {
+    ensure!(disk::size(path)? <= TEXT_LIMIT, "{} is larger than {} MiB", path.display(), TEXT_LIMIT / MIB);
+    Ok(String::from_utf8_lossy(&fs_err::read(path)?).into_owned())
+}
