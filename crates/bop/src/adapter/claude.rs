@@ -5,12 +5,12 @@ use std::process::Command;
 
 use anyhow::Result;
 use bop_core::machine::{AgentState, Builtin};
-use jiff::{Timestamp, ZonedDateTime};
+use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, items, json, text};
 use super::progress::{Event, Usage, sum};
-use super::task::Task;
+use super::task::{Task, variable};
 use super::trouble::{Kind, Trouble};
 use super::{Adapter, state};
 
@@ -27,6 +27,9 @@ pub const CLI: Cli = Cli {
     reader: |_| Box::<Events>::default(),
 };
 
+/// A task in the background wakes the agent for another turn when it finishes.
+const REST: SignedDuration = SignedDuration::from_mins(10);
+
 pub fn serves(model: &str) -> bool {
     let alias = ["opus", "opusplan", "sonnet", "haiku", "fable"].contains(&model.trim_end_matches("[1m]"));
     alias || (model.contains("claude-") && !model.contains('/'))
@@ -37,6 +40,7 @@ fn state(home: &Path) -> AgentState {
     let folders = [
         "agent-memory",
         "agents",
+        "backups",
         "commands",
         "hooks",
         "local",
@@ -53,7 +57,7 @@ fn state(home: &Path) -> AgentState {
     ];
     let mut files = vec![("CLAUDE.md", ""), ("settings.json", "{}\n"), ("settings.local.json", "{}\n")];
     // The list of MCP servers moves into the folder when the folder is moved.
-    files.extend(super::task::variable("CLAUDE_CONFIG_DIR").map(|_| (".claude.json", "{}\n")));
+    files.extend(variable("CLAUDE_CONFIG_DIR").map(|_| (".claude.json", "{}\n")));
     state::guarding(root, &folders, &files)
 }
 
@@ -78,6 +82,8 @@ struct Events {
     /// The reply that is being counted, and its output tokens so far. Each of its parts repeats its usage.
     reply: (Value, u64),
     tool_calls: usize,
+    /// Commands and subagents that have yet to report back.
+    open_tasks: usize,
     resets_at: Option<Timestamp>,
     error: Option<Trouble>,
 }
@@ -99,6 +105,11 @@ impl Reader for Events {
                 let status = event["error_status"].as_u64().unwrap_or(503);
                 vec![Event::Setback(Trouble::from_provider(Some(status), &message, now.timestamp()))]
             }
+            ("system", step @ ("task_started" | "task_notification")) => {
+                self.open_tasks =
+                    self.open_tasks.saturating_add_signed(if step == "task_started" { 1 } else { -1 });
+                vec![]
+            }
             ("rate_limit_event", _) => {
                 let limit = &event["rate_limit_info"];
                 let seconds = limit["resetsAt"].as_i64().filter(|_| limit["status"] == "rejected");
@@ -112,7 +123,7 @@ impl Reader for Events {
 
     fn exit(&mut self, _code: i32, complaint: &str, _now: &ZonedDateTime) -> Option<Event> {
         let refused = complaint.contains("cannot be used with root") || complaint.contains("unknown option");
-        let message = format!("{complaint}; update it with `claude update`");
+        let message = format!("{complaint}; see whether `claude update` helps");
         refused.then(|| Event::Ended(Err(Trouble::new(Kind::Setup, message))))
     }
 }
@@ -145,7 +156,11 @@ impl Events {
         let calls = parts.iter().filter(|part| part["type"] == "tool_use").count();
         self.tool_calls += calls;
         let model = message["model"].as_str().map(|model| Event::Model(model.into()));
-        let deed = if calls > 0 { Event::Acted } else { Event::Said(said) };
+        let deed = match calls {
+            0 if said.is_empty() => Event::Working,
+            0 => Event::Said(said),
+            _ => Event::Acted,
+        };
         model.into_iter().chain([self.count(message), deed]).collect()
     }
 
@@ -194,7 +209,9 @@ impl Events {
         } else if denials > 0 && denials >= self.tool_calls {
             Trouble::new(Kind::Failed, "was denied every tool that it tried; check its permission settings")
         } else {
-            return vec![total, Event::Said(said.into()), Event::Ended(Ok(()))];
+            let message = (!said.is_empty()).then(|| Event::Said(said.into()));
+            let end = if self.open_tasks > 0 { Event::Resting(REST) } else { Event::Ended(Ok(())) };
+            return message.into_iter().chain([total, end]).collect();
         };
         vec![total, Event::Ended(Err(self.with_reset(trouble)))]
     }

@@ -34,6 +34,7 @@ pub fn serves(model: &str) -> bool {
 
 fn state(home: &Path) -> AgentState {
     let folders = [
+        ".tmp",
         "agents",
         "hooks",
         "memories",

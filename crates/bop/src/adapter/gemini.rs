@@ -33,12 +33,16 @@ pub fn serves(model: &str) -> bool {
 fn state(home: &Path) -> AgentState {
     let root = state::folder("GEMINI_CLI_HOME", home.into()).join(".gemini");
     let folders = ["agents", "commands", "extensions", "hooks", "policies", "skills", "tmp/bin"];
-    let files = [
+    let mut files = vec![
         ("GEMINI.md", ""),
         ("settings.json", "{}\n"),
         ("trustedFolders.json", "{}\n"),
         ("trusted_hooks.json", "{}\n"),
     ];
+    // An empty one would hide `~/.env` from it.
+    if root.join(".env").exists() || !home.join(".env").exists() {
+        files.push((".env", ""));
+    }
     state::guarding(root, &folders, &files)
 }
 

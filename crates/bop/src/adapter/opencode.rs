@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use bop_core::machine::{AgentState, Builtin, Guarded};
-use jiff::{SignedDuration, ZonedDateTime};
+use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, json, text};
@@ -38,11 +38,13 @@ const REST: SignedDuration = SignedDuration::from_mins(2);
 fn state(home: &Path) -> AgentState {
     let own = |variable, default| state::folder(variable, home.join(default)).join("opencode");
     let (data, cache) = (own("XDG_DATA_HOME", ".local/share"), own("XDG_CACHE_HOME", ".cache"));
-    // It does not start without its settings folder, though it can do without writing there.
     let config = own("XDG_CONFIG_HOME", ".config");
     let programs = [data.join("bin"), cache.join("bin"), cache.join("node_modules"), cache.join("packages")];
+    let folders = programs.into_iter().chain([config.clone()]).map(Guarded::Folder);
+    // It does not start until its settings folder holds this file. After that it needs no writing there.
+    let ignored = "node_modules\npackage.json\npackage-lock.json\nbun.lock\n.gitignore\n";
     AgentState {
-        guarded: programs.into_iter().chain([config.clone()]).map(Guarded::Folder).collect(),
+        guarded: folders.chain([Guarded::File(config.join(".gitignore"), ignored)]).collect(),
         writable: vec![data, cache, config, own("XDG_STATE_HOME", ".local/state")],
     }
 }
@@ -58,15 +60,15 @@ fn arguments(task: &Task, command: &mut Command) -> Result<()> {
 
 #[derive(Default)]
 struct Events {
-    /// Whether the `error` event has come. The log line for the same error says less, and may be read later.
-    explained: bool,
+    /// When the last event was, in milliseconds. The log is another stream, and may be read out of turn.
+    latest: Option<i64>,
 }
 
 impl Reader for Events {
     fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
         let event = json(line);
         let part = &event["part"];
-        self.explained = event["type"] == "error";
+        self.latest = event["timestamp"].as_i64().or(self.latest);
         match text(&event["type"]) {
             "text" => vec![Event::Said(text(&part["text"]).into())],
             "tool_use" => vec![Event::Acted],
@@ -94,7 +96,9 @@ impl Reader for Events {
 
     fn stderr(&mut self, line: &str, now: &ZonedDateTime) -> Option<Event> {
         let (fields, error) = line.split_once(" error.error=")?;
-        if self.explained || !fields.contains(r#"message="stream error""#) || fields.contains("small=true") {
+        let logged: Timestamp = fields.strip_prefix("timestamp=")?.split(' ').next()?.parse().ok()?;
+        let is_stale = Some(logged.as_millisecond()) < self.latest;
+        if is_stale || !fields.contains(r#"message="stream error""#) || fields.contains("small=true") {
             return None;
         }
         let mut trouble = Trouble::from_provider(None, error.trim_matches('"'), now.timestamp());
@@ -102,8 +106,12 @@ impl Reader for Events {
         if trouble.kind == Kind::Failed {
             trouble.kind = Kind::Outage;
         }
-        // It would sleep for the hours that this lasts.
-        Some(if error.contains("usage limit") { Event::Ended(Err(trouble)) } else { Event::Setback(trouble) })
+        if error.contains("usage limit") {
+            // It would sleep for the hours that this lasts.
+            return Some(Event::Ended(Err(trouble)));
+        }
+        // A subagent prints no events, so its recovery would go unseen.
+        (!fields.contains("mode=subagent")).then_some(Event::Setback(trouble))
     }
 }
 

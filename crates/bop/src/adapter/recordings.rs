@@ -1,1 +1,145 @@
+//! Every recording of a real CLI in `testkit/transcripts`, and what it must be read as.
 
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+
+use jiff::{SignedDuration, ZonedDateTime};
+
+use super::cli::{Cli, Stream, Transcript};
+use super::progress::{Progress, Usage};
+use super::trouble::Kind::{self, Failed, Limited, LoggedOut, NoCredit, Outage, Setup, UnknownModel};
+use super::trouble::Trouble;
+use super::{aider, claude, codex, gemini, opencode};
+
+const CLIS: [(&str, Cli); 5] = [
+    ("claude", claude::CLI),
+    ("codex", codex::CLI),
+    ("gemini", gemini::CLI),
+    ("opencode", opencode::CLI),
+    ("aider", aider::CLI),
+];
+const NOW: &str = "2027-01-02T09:05:00Z[+00:00]";
+
+fn folder(name: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "../../testkit/transcripts", name].iter().collect()
+}
+
+/// The outcome is `None` for a program that hung, and that is still worth waiting for five minutes later.
+fn replay(name: &str, case: &str, now: &str) -> (Option<Result<(), Trouble>>, Progress) {
+    let (_, cli) = CLIS.iter().find(|cli| cli.0 == name).unwrap();
+    let part = |extension| fs_err::read(folder(name).join(case).with_extension(extension)).unwrap();
+    let now: ZonedDateTime = now.parse().unwrap();
+    let mut progress = Progress::default();
+    let mut transcript = Transcript::new((cli.reader)("implement"), &mut progress);
+    // Lines arrive in pieces.
+    part("stdout").chunks(97).for_each(|chunk| transcript.read(Stream::Stdout, chunk, &now));
+    transcript.read(Stream::Stderr, &part("stderr"), &now);
+    let exit = String::from_utf8(part("exit")).unwrap();
+    let outcome = if exit.starts_with("timeout") && case != "sigterm" {
+        transcript.progress.overdue(now.timestamp() + SignedDuration::from_mins(5))
+    } else {
+        let code: i32 = exit.trim_start_matches("timeout").trim().parse().unwrap();
+        Some(transcript.conclude(ExitStatus::from_raw(code << 8), &now))
+    };
+    (outcome, progress)
+}
+
+fn expected(name: &str, case: &str) -> Result<(), Kind> {
+    Err(match case {
+        "success" | "recovered" | "resume" => return Ok(()),
+        // Their output is that of a success. Only the empty diff shows it, and the dispatcher looks at that.
+        "denied" if ["codex", "gemini"].contains(&name) => return Ok(()),
+        "rate_limit" | "long_retry" | "usage_limit" | "usage_limit_midway" | "usage_limit_days" => Limited,
+        "overloaded" | "server_error" | "refused" | "refused_forever" | "cut_stream" => Outage,
+        "auth" | "logged_out" => LoggedOut,
+        "no_credit" => NoCredit,
+        "unknown_model" => UnknownModel,
+        "unlisted_model" | "root" | "untrusted" => Setup,
+        "context_overflow" | "max_turns" | "max_budget" | "sigterm" | "denied" | "slash" | "no_edit" => {
+            Failed
+        }
+        _ => panic!("{name}/{case} has no expected class"),
+    })
+}
+
+#[test]
+fn every_recording_gets_its_class() {
+    let (mut seen, mut wrong) = (0, vec![]);
+    for (name, _) in CLIS {
+        for path in bop_core::disk::entries(&folder(name)).unwrap() {
+            let Some(case) = path.file_name().unwrap().to_str().unwrap().strip_suffix(".exit") else {
+                continue;
+            };
+            let (outcome, _) = replay(name, case, NOW);
+            if outcome.clone().map(|outcome| outcome.map_err(|t| t.kind)) != Some(expected(name, case)) {
+                wrong.push(format!("{name}/{case}: {outcome:?}"));
+            }
+            seen += 1;
+        }
+    }
+    assert_eq!((seen, wrong), (89, vec![]));
+}
+
+#[test]
+fn the_reset_time_is_the_providers() {
+    for (name, case, now, reset) in [
+        ("claude", "usage_limit", NOW, Some("2027-01-02T11:04:53Z")),
+        ("claude", "usage_limit_midway", NOW, Some("2027-01-02T11:09:25Z")),
+        ("claude", "rate_limit", NOW, None),
+        ("codex", "usage_limit", NOW, Some("2027-01-02T11:05:59Z")),
+        ("codex", "usage_limit", "2027-01-02T09:05-05:00[-05:00]", Some("2027-01-02T16:05:59Z")),
+        ("codex", "usage_limit_days", "2027-01-02T18:09+09:00[+09:00]", Some("2027-01-05T09:22:59Z")),
+        ("codex", "long_retry", NOW, None),
+        ("gemini", "long_retry", NOW, Some("2027-01-02T10:05:00Z")),
+        ("gemini", "usage_limit", NOW, None),
+        ("opencode", "rate_limit", NOW, Some("2027-01-02T09:05:01Z")),
+        ("opencode", "usage_limit", NOW, None),
+        ("aider", "rate_limit", NOW, Some("2027-01-02T09:05:01Z")),
+    ] {
+        let trouble = replay(name, case, now).0.unwrap().unwrap_err();
+        assert_eq!(trouble.retry_at.map(|time| time.to_string()).as_deref(), reset, "{name}/{case}");
+    }
+}
+
+#[test]
+fn usage_is_what_was_reported_and_no_more() {
+    for (name, case, tokens, cost) in [
+        ("claude", "success", Some((200, 40)), Some(0.0008)),
+        ("claude", "usage_limit_midway", Some((100, 20)), Some(0.0004)),
+        ("claude", "sigterm", Some((100, 1)), None),
+        ("codex", "success", Some((200, 40)), None),
+        ("codex", "usage_limit_midway", None, None),
+        ("gemini", "success", Some((200, 40)), None),
+        ("gemini", "usage_limit_midway", Some((100, 20)), None),
+        ("opencode", "success", Some((200, 40)), None),
+        ("opencode", "usage_limit_midway", Some((100, 20)), None),
+        ("aider", "success", Some((100, 20)), Some(0.00045)),
+        ("aider", "auth", None, None),
+    ] {
+        let (input, output) = tokens.unzip();
+        assert_eq!(replay(name, case, NOW).1.usage, Usage { input, output, cost }, "{name}/{case}");
+    }
+}
+
+#[test]
+fn the_final_message_is_the_agents_alone() {
+    for (name, _) in CLIS {
+        let progress = replay(name, "success", NOW).1;
+        let opening = if name == "aider" { "Done.\n" } else { "Done: wrote hello.txt." };
+        assert!(progress.message().starts_with(opening), "{name}: {}", progress.message());
+        assert_eq!(replay(name, "auth", NOW).1.message(), "", "{name}");
+    }
+}
+
+#[test]
+fn a_retry_is_given_time_but_a_loop_is_not() {
+    let now = NOW.parse::<ZonedDateTime>().unwrap().timestamp();
+    for (name, case, seconds) in
+        [("codex", "long_retry", 60), ("opencode", "usage_limit", 5), ("opencode", "cut_stream", 1)]
+    {
+        let progress = replay(name, case, NOW).1;
+        let after = |seconds| progress.overdue(now + SignedDuration::from_secs(seconds)).is_some();
+        assert_eq!((after(seconds - 1), after(seconds)), (false, true), "{name}/{case}");
+    }
+}

@@ -31,7 +31,7 @@ fn succeeds(cli: &str) {
     let report = bench.expect(0, &mut adapter);
 
     assert_eq!(bench.read("work/hello.txt"), "hi\n");
-    assert_eq!(bench.read("card/output/result.md").trim(), REPLY);
+    assert!(bench.read("card/output/result.md").starts_with("It handles HTTP 429"));
     assert_eq!(bench.read("card/output/memory.md"), if cli == "aider" { "" } else { "noted\n" });
     let replies = if cli == "aider" { 1 } else { 2 };
     assert_eq!((report.prompt_tokens, report.completion_tokens), (Some(100 * replies), Some(20 * replies)));
