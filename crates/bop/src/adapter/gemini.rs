@@ -61,11 +61,15 @@ struct Events {
     error: Option<String>,
     /// The program's own last complaint.
     notice: String,
+    /// Whether the prompt was taken, and the model has yet to say or do anything.
+    unanswered: bool,
 }
 
 impl Reader for Events {
     fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
         let event = json(line);
+        self.unanswered |= event["type"] == "init";
+        self.unanswered &= event["role"] != "assistant" && event["type"] != "tool_use";
         match text(&event["type"]) {
             "init" => event["model"].as_str().map(|model| Event::Model(model.into())).into_iter().collect(),
             "message" if event["role"] == "assistant" => vec![Event::Saying(text(&event["content"]).into())],
@@ -97,6 +101,10 @@ impl Reader for Events {
         let trouble = match (code, &self.error) {
             // An HTTP status, modulo 256.
             (144.., Some(error)) => Trouble::from_provider(Some(code as u64 + 256), error, now.timestamp()),
+            // It does not send a prompt that it finds too long, and calls that a success.
+            (0, None) if self.unanswered && self.notice.is_empty() => {
+                Trouble::new(Kind::Failed, "the model was never asked; the prompt may not fit its context")
+            }
             (41, _) => Trouble::new(Kind::LoggedOut, complaint),
             // Its sandbox, its settings and an untrusted folder.
             (44 | 52 | 55, _) => Trouble::new(Kind::Setup, complaint),

@@ -51,12 +51,14 @@ fn arguments(task: &Task, command: &mut Command) -> Result<()> {
 struct Events {
     /// What went wrong since the agent last spoke. `complete` follows an error too.
     error: Option<Trouble>,
+    started: bool,
     answered: bool,
 }
 
 impl Reader for Events {
     fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
         let event = json(line);
+        self.started |= event.is_object();
         match text(&event["type"]) {
             "message" if event["message"]["role"] == "assistant" => {
                 items(&event["message"]["content"]).iter().filter_map(|part| self.part(part, now)).collect()
@@ -75,13 +77,15 @@ impl Reader for Events {
                     Event::Ended(outcome),
                 ]
             }
+            // What keeps it from starting is plain text, on either stream.
+            _ if event.is_null() => self.stderr(line, now).into_iter().collect(),
             _ => vec![],
         }
     }
 
-    fn exit(&mut self, code: i32, complaint: &str, _now: &ZonedDateTime) -> Option<Event> {
-        let unset = code != 0 && complaint.contains("goose configure");
-        unset.then(|| Event::Ended(Err(Trouble::new(Kind::Setup, complaint))))
+    fn stderr(&mut self, line: &str, _now: &ZonedDateTime) -> Option<Event> {
+        let is_unset = !self.started && line.contains("goose configure");
+        is_unset.then(|| Event::Ended(Err(Trouble::new(Kind::Setup, line))))
     }
 }
 
@@ -91,6 +95,10 @@ impl Events {
         self.error = match text(&part["type"]) {
             "text" => own_error(said, now),
             "toolRequest" => None,
+            "error" => Some(match (text(&part["kind"]), text(&part["message"])) {
+                ("creditsExhausted", error) => Trouble::new(Kind::NoCredit, error),
+                (_, error) => Trouble::from_provider(None, error, now.timestamp()),
+            }),
             _ if part["notificationType"] == "creditsExhausted" => Some(Trouble::new(Kind::NoCredit, notice)),
             _ if notice.starts_with("Unable to continue") => Some(Trouble::new(Kind::Failed, notice)),
             _ => return None,
@@ -104,7 +112,7 @@ impl Events {
     }
 }
 
-/// It passes errors off as the agent's words. Only its own wording, from first word to last, gives them away.
+/// Older versions pass errors off as the agent's words. Only the frame, from first word to last, tells.
 fn own_error(said: &str, now: &ZonedDateTime) -> Option<Trouble> {
     let (error, advice) = said.rsplit_once("\n\n")?;
     let error = match advice {

@@ -30,7 +30,9 @@ fn stubbed(bench: &Bench, cli: &str, script: &str, message: &str, timeout_second
             json!({"type": "step_finish", "part": {"reason": "stop"}}),
         ],
         "goose" => vec![
-            json!({"type": "message", "message": {"role": "assistant", "content": [{"type": "text", "text": message}]}}),
+            json!({"type": "message", "message": {
+                "role": "assistant", "content": [{"type": "text", "text": message}],
+            }}),
             json!({"type": "complete", "total_tokens": 120}),
         ],
         _ => vec![],
@@ -228,6 +230,20 @@ fn a_budget_stops_a_run_unless_usage_comes_only_at_its_end() {
 
     let mut codex = stubbed(&bench, "codex", "cat ../answer", "Done.", 60);
     assert_eq!(bench.expect(0, codex.env("BOP_TOKEN_BUDGET", "19")).completion_tokens, Some(20));
+}
+
+#[test]
+fn goose_says_when_it_needs_the_user() {
+    let part = json!({"type": "error", "kind": "creditsExhausted", "message": "Credits exhausted."});
+    let broke = json!({"type": "message", "message": {"role": "assistant", "content": [part]}});
+    for script in [
+        format!("head -n 1 ../answer; echo '{broke}'; tail -n 1 ../answer"),
+        "echo \"  error: No provider configured. Run 'goose configure' first.\"; exit 1".into(),
+    ] {
+        let bench = Bench::new("Go.");
+        let report = bench.expect(75, &mut stubbed(&bench, "goose", &script, "Let me see.", 60));
+        assert_eq!(report.needs_user, Some(true), "{script}");
+    }
 }
 
 #[test]

@@ -23,13 +23,22 @@ fn ok(body: Value) -> Reply {
 }
 
 fn calls(tool: &str, arguments: Value) -> Reply {
-    ok(
-        json!({"message": {"tool_calls": [{"function": {"name": tool, "arguments": arguments}}]}, "done": true}),
-    )
+    let call = json!({"function": {"name": tool, "arguments": arguments}});
+    ok(json!({"message": {"tool_calls": [call]}, "done": true}))
+}
+
+fn served(bench: &Bench, replies: Vec<Reply>, timeout_seconds: u32) -> (Command, Receiver<Value>) {
+    served_by("0.24.0", bench, replies, timeout_seconds)
 }
 
 /// The adapter, and the requests that it makes. After the last reply the server falls silent.
-fn served(bench: &Bench, replies: Vec<Reply>, timeout_seconds: u32) -> (Command, Receiver<Value>) {
+fn served_by(
+    version: &str,
+    bench: &Bench,
+    mut replies: Vec<Reply>,
+    timeout_seconds: u32,
+) -> (Command, Receiver<Value>) {
+    replies.insert(0, ok(json!({"version": version})));
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let (sender, requests) = mpsc::channel();
@@ -110,6 +119,13 @@ fn a_full_context_costs_old_output_and_never_the_prompt() {
     assert_eq!((&last["truncate"], &last["shift"]), (&json!(false), &json!(false)));
     assert!(last["messages"][1]["content"].as_str().unwrap().ends_with(&prompt));
     assert_eq!(last["messages"][3]["content"], "[This output was dropped to make room.]");
+}
+
+#[test]
+fn a_server_that_would_cut_a_prompt_silently_is_refused() {
+    let bench = Bench::new("Greet.");
+    let (mut adapter, _requests) = served_by("0.9.6", &bench, vec![recorded("success")], 60);
+    assert!(bench.expect(75, &mut adapter).reason.unwrap().contains("update it"));
 }
 
 #[test]

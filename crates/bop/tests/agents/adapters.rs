@@ -101,3 +101,14 @@ fn a_run_past_its_budget_is_stopped_in_the_middle() {
         assert_eq!((report.prompt_tokens, report.completion_tokens), (Some(100), Some(20)), "{cli}");
     }
 }
+
+#[test]
+fn a_prompt_that_gemini_does_not_send_is_no_success() {
+    let stand_in = StandIn::start(&[]);
+    let (bench, mut adapter) = set_up("gemini", &stand_in);
+    bench.write("prompt.md", "filler words here\n".repeat(250_000));
+    let report = bench.expect(1, &mut adapter);
+
+    assert!(report.reason.unwrap().contains("may not fit"));
+    assert_eq!(stand_in.requests(), "");
+}

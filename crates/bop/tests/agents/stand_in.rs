@@ -85,7 +85,7 @@ impl StandIn {
                     "options": {"baseURL": format!("{url}/v1"), "apiKey": "dummy"},
                     "models": {"demo": {}},
                 });
-                let settings = json!({"model": "stand-in/demo", "share": "disabled", "provider": {"stand-in": provider}});
+                let settings = json!({"model": "stand-in/demo", "provider": {"stand-in": provider}});
                 write(".config/opencode/opencode.json", &settings.to_string());
                 &[
                     ("OPENCODE_DISABLE_AUTOUPDATE", "1"),

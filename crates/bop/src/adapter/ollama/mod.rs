@@ -37,6 +37,7 @@ fn serves(model: &str) -> bool {
 
 fn work(task: &Task, progress: &mut Progress) -> Result<()> {
     let server = Server::from_environment()?;
+    server.check_version(task, progress)?;
     let model = task.model.clone().map_or_else(|| server.pick_model(task, progress), Ok)?;
     progress.record(Event::Model(model.clone()), Timestamp::now());
     let mut log = disk::append_to(&task.stdout_log)?;

@@ -51,6 +51,18 @@ impl Server {
         Ok(Self { url, client: config.build().into(), context_tokens })
     }
 
+    /// Refuses a server that is too old to know `truncate`. One that gives no version is trusted.
+    pub fn check_version(&self, task: &Task, progress: &Progress) -> Result<()> {
+        let reply = json(&self.request(task, progress, "version", None)?.1);
+        let version = text(&reply["version"]);
+        let minor = version.strip_prefix("0.").and_then(|rest| rest.split('.').next()?.parse().ok());
+        let refusal =
+            format!("Ollama {version} may cut a prompt without saying so; update it to 0.13 or later");
+        // A build from source calls itself 0.0.0.
+        ensure!(!matches!(minor, Some(1..13)), Trouble::new(Kind::Setup, refusal));
+        Ok(())
+    }
+
     /// The most recently pulled model that runs here and can call tools.
     pub fn pick_model(&self, task: &Task, progress: &Progress) -> Result<String> {
         // A gateway in front of Ollama may pass on nothing but chats.

@@ -28,9 +28,11 @@ pub fn definitions() -> [Value; 3] {
         ),
     ];
     tools.map(|(name, description, fields)| {
-        let properties: Map<_, _> = fields.iter().map(|&key| (key.into(), json!({"type": "string"}))).collect();
+        let property = |&key: &&str| (key.into(), json!({"type": "string"}));
+        let properties: Map<_, _> = fields.iter().map(property).collect();
         let parameters = json!({"type": "object", "properties": properties, "required": fields});
-        json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
+        let function = json!({"name": name, "description": description, "parameters": parameters});
+        json!({"type": "function", "function": function})
     })
 }
 
