@@ -41,17 +41,29 @@ fn open_plain(path: &Path, flags: OFlags) -> Result<Option<(File, u64)>> {
     Ok(Some((file, metadata.len())))
 }
 
-fn read_decoded(path: &Path, limit: u64, flags: OFlags) -> Result<Option<String>> {
-    let Some((file, size)) = open_plain(path, flags)? else { return Ok(None) };
-    ensure!(size <= limit, "{} is larger than the limit of {} MiB", path.display(), limit / MIB);
-    let mut bytes = Vec::with_capacity(size as usize + 1);
-    file.take(limit).read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;
+/// The text in `source`, which errors call `path`. See [`read_text`].
+pub fn decode(source: impl Read, path: &Path, limit: u64) -> Result<String> {
+    let mut bytes = Vec::with_capacity(4 * KIB as usize);
+    source
+        .take(limit + 1)
+        .read_to_end(&mut bytes)
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(
+        bytes.len() as u64 <= limit,
+        "{} is larger than the limit of {} MiB",
+        path.display(),
+        limit / MIB
+    );
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed || text.contains('\0') {
         let line = text.lines().take_while(|line| !line.contains(['\u{FFFD}', '\0'])).count() + 1;
         bail!("{}: line {line} is not UTF-8 text; save the file as UTF-8", path.display());
     }
-    Ok(Some(text.replace("\r\n", "\n")))
+    Ok(text.replace("\r\n", "\n"))
+}
+
+fn read_decoded(path: &Path, limit: u64, flags: OFlags) -> Result<Option<String>> {
+    open_plain(path, flags)?.map(|(file, _)| decode(file, path, limit)).transpose()
 }
 
 /// Reads a file that a person typed: UTF-8, or UTF-16 with a byte-order mark, with either line ending.
@@ -139,6 +151,24 @@ fn rename(from: &Path, to: &Path, flags: RenameFlags) -> Result<()> {
     sync(folder_of(to))?;
     crash_point();
     Ok(())
+}
+
+/// Makes a folder, and those above it, so that they outlast a power cut.
+pub fn make_dir(dir: &Path) -> Result<()> {
+    if dir.is_dir() {
+        return Ok(());
+    }
+    make_dir(folder_of(dir))?;
+    fs_err::create_dir_all(dir)?;
+    sync(folder_of(dir))
+}
+
+/// Whether the filesystem that holds `path` has next to no room left.
+pub fn is_full(path: &Path) -> bool {
+    path.ancestors().find_map(|path| rustix::fs::statvfs(path).ok()).is_some_and(|disk| {
+        let margin = (8 * MIB / disk.f_frsize.max(1)).min(disk.f_blocks / 20);
+        disk.f_bavail < margin || (disk.f_files > 0 && disk.f_favail < 16)
+    })
 }
 
 pub fn sync(path: &Path) -> Result<()> {

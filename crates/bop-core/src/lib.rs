@@ -2,7 +2,20 @@
 //!
 //! Everything is synchronous, and all state is in files. `ARCHITECTURE.md` follows one card through.
 
+pub mod board;
 pub mod disk;
+pub mod dispatch;
+pub mod factory;
 pub mod format;
+pub mod gate;
 pub mod machine;
 pub mod process;
+pub mod repo;
+pub mod workspace;
+
+/// Settings for a property test that runs the same cases every time.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

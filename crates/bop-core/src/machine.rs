@@ -40,3 +40,14 @@ pub struct Machine {
     pub cache: PathBuf,
     pub builtins: &'static [Builtin],
 }
+
+impl Machine {
+    pub fn builtin(&self, name: &str) -> Option<&'static Builtin> {
+        self.builtins.iter().find(|builtin| builtin.name == name)
+    }
+
+    /// A path as people type it in settings: `~` is the home folder, and a relative one starts at `base`.
+    pub fn resolve(&self, base: &Path, path: &Path) -> PathBuf {
+        path.strip_prefix("~").map_or_else(|_| base.join(path), |rest| self.home.join(rest))
+    }
+}

@@ -52,6 +52,11 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// A command that shares this process's terminal, such as the user's editor.
+pub fn in_foreground(program: impl AsRef<OsStr>) -> Command {
+    Command::new(program)
+}
+
 pub fn spawn(command: &mut Command) -> Result<Child> {
     command.spawn().with_context(|| format!("cannot start `{}`", command.get_program().display()))
 }
@@ -61,7 +66,11 @@ pub fn capture(command: &mut Command, input: &[u8], limit: Duration) -> Result<O
     if !input.is_empty() {
         command.stdin(Stdio::piped());
     }
-    let mut child = spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped()))?;
+    collect(spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped()))?, input, limit)
+}
+
+/// The second half of [`capture`], for a child that has been started.
+pub fn collect(mut child: Child, input: &[u8], limit: Duration) -> Result<Option<Output>> {
     let group = Pid::from_child(&child);
     let stdin = child.stdin.take();
     let (finished, wait) = mpsc::channel::<()>();
@@ -85,6 +94,17 @@ pub fn capture(command: &mut Command, input: &[u8], limit: Duration) -> Result<O
             _ => Ok((!watchdog.join().expect("signalling does not panic")?).then_some(output?)),
         }
     })
+}
+
+/// Starts a [`command`] that may outlive this process. Nothing that bop does later ends it.
+pub fn leave_running(command: &mut Command) -> Result<()> {
+    if let Some(mark) = OWN_MARK.get() {
+        command.env_remove(mark);
+    }
+    let mut child = spawn(command)?;
+    helpers().insert(child.id());
+    thread::spawn(move || child.wait().map(|_| helpers().remove(&child.id())));
+    Ok(())
 }
 
 /// A child that works beside this process, and is ended with the value.
@@ -138,6 +158,29 @@ impl Tree {
                 Ok(Some(status??))
             }
         }
+    }
+
+    /// Waits for the command, then ends the tree. Every `tick`, `interrupt` is told how long the command has
+    /// had, and may give a reason to end it early. Time asleep or suspended does not count.
+    pub fn supervise<Reason>(
+        mut self,
+        tick: Duration,
+        mut interrupt: impl FnMut(Duration) -> Result<Option<Reason>>,
+    ) -> Result<Result<ExitStatus, Reason>> {
+        let (mut elapsed, mut last) = (Duration::ZERO, Instant::now());
+        let mut watch = || loop {
+            if let Some(status) = self.wait(tick)? {
+                return Ok(Ok(status));
+            }
+            elapsed +=
+                std::mem::replace(&mut last, Instant::now()).elapsed().min(tick + Duration::from_secs(1));
+            if let Some(reason) = interrupt(elapsed)? {
+                return Ok(Err(reason));
+            }
+        };
+        let ending = watch();
+        self.end()?;
+        ending
     }
 
     /// Ends whatever is left of the tree, and returns when it is gone.

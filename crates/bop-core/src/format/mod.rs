@@ -1,3 +1,45 @@
 //! The files that people and other programs write, as `docs/format.md` specifies them.
 
+pub mod config;
+pub mod glyph;
+pub mod meta;
+pub mod names;
+mod patch;
 pub mod report;
+
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, Unit};
+
+/// The time, to the precision that bop stores.
+pub fn now() -> Timestamp {
+    Timestamp::now().round(Unit::Microsecond).expect("the present is in range")
+}
+
+/// A moment as a person at this machine reads it: the time, and the day unless it is today.
+pub fn local_time(moment: Timestamp) -> String {
+    let zoned = moment.to_zoned_datetime(TimeZone::system());
+    let today = zoned.date() == now().to_zoned_datetime(TimeZone::system()).date();
+    zoned.strftime(if today { "%H:%M:%S %Z" } else { "%Y-%m-%d %H:%M %Z" }).to_string()
+}
+
+/// Up to five items in a row, and how many more there are.
+pub fn some_of<T: std::fmt::Display>(items: &[T]) -> String {
+    let shown = items.iter().take(5).map(T::to_string).collect::<Vec<_>>().join(", ");
+    match items.len().saturating_sub(5) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+/// The start of `text`, cut at a word to at most `limit` characters.
+pub fn shorten(text: &str, limit: usize) -> String {
+    match text.char_indices().nth(limit) {
+        None => text.to_owned(),
+        Some(_) => {
+            let start: String = text.chars().take(limit - 1).collect();
+            let words =
+                start.rsplit_once(' ').map(|(words, _)| words).filter(|words| words.len() > start.len() / 2);
+            format!("{}…", words.unwrap_or(&start).trim_end())
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! `cards.yaml`: many cards in one file, from the user or from an agent.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::Board;
+use super::card::Card;
+use super::deal::{Draft, Template};
+use crate::disk::MIB;
+use crate::format::meta::Meta;
+
+pub const MAX_BYTES: u64 = MIB;
+const MAX_CARDS_A_RUN: usize = 200;
+const MAX_DEPTH: u32 = 3;
+
+/// The card fields that an entry may set. The others are bop's record of what happened.
+const SETTABLE: [&str; 17] = [
+    "glyph",
+    "token",
+    "priority",
+    "labels",
+    "subtasks",
+    "progress",
+    "stage",
+    "stage_chain",
+    "stage_models",
+    "stage_providers",
+    "stage_budgets",
+    "provider_chain",
+    "timeout_seconds",
+    "max_reworks",
+    "decision_required",
+    "created",
+    "worktree_branch",
+];
+
+/// Fields that hold text are typed here, so that YAML's `id: 042` and `- true` stay as written.
+#[derive(Deserialize)]
+struct Entry {
+    id: Option<String>,
+    title: Option<String>,
+    description: Option<String>,
+    spec: Option<String>,
+    template: Option<String>,
+    team: Option<String>,
+    depends_on: Option<Vec<String>>,
+    acceptance_criteria: Option<Vec<String>>,
+    #[serde(flatten)]
+    fields: Map<String, Value>,
+}
+
+/// The cards that `text` describes. An error names the entry that is wrong.
+pub fn drafts(board: &Board, text: &str) -> Result<Vec<Draft>> {
+    let options = serde_saphyr::options! { strict_booleans: true,
+        with_snippet: false,
+        // Aliases are for sharing a few settings. Without a cap, a few lines can expand to gigabytes.
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 50_000 },
+    };
+    let mut at = None;
+    let entries = serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
+        serde_path_to_error::deserialize::<_, Option<Vec<Entry>>>(yaml).map_err(|error| {
+            at = error.path().iter().find_map(|segment| match segment {
+                serde_path_to_error::Segment::Seq { index } => Some(index + 1),
+                _ => None,
+            });
+            error.into_inner()
+        })
+    });
+    let place = || {
+        at.map_or("the file must be a list of entries, each starting with `- id:`".into(), |at| {
+            format!("entry {at}")
+        })
+    };
+    let mut ids = BTreeSet::new();
+    let mut drafts = Vec::new();
+    for (index, entry) in entries.with_context(place)?.into_iter().flatten().enumerate() {
+        let name = format!(
+            "entry {}{}",
+            index + 1,
+            entry.id.as_ref().map_or(String::new(), |id| format!(" ({id})"))
+        );
+        let draft = entry.draft(board).context(name.clone())?;
+        ensure!(ids.insert(draft.id().to_owned()), "{name}: an earlier entry has the same id");
+        drafts.push(draft);
+    }
+    Ok(drafts)
+}
+
+impl Entry {
+    fn draft(mut self, board: &Board) -> Result<Draft> {
+        let id = self.id.context("it has no `id`")?;
+        if let Some(key) = self.fields.keys().find(|key| !SETTABLE.contains(&key.as_str())) {
+            bail!("`{key}` is not a field that an entry can set");
+        }
+        let template = self.template.map_or(Ok(Template::of_meta("{}")), |name| board.template(&name))?;
+        let mut draft = Draft::new(&template, &id)?;
+        self.fields.retain(|_, value| !value.is_null());
+        draft.overlay(self.fields)?;
+        let task = [&self.spec, &self.description, &self.title]
+            .into_iter()
+            .flatten()
+            .find(|text| !text.trim().is_empty());
+        draft.set_spec(task.context("it has no `description` or `spec`")?)?;
+        let meta = &mut draft.meta;
+        meta.title = self.title.or(meta.title.take());
+        meta.description = self.description;
+        meta.depends_on.extend(self.depends_on.unwrap_or_default());
+        meta.acceptance_criteria.extend(self.acceptance_criteria.unwrap_or_default());
+        draft.team = self.team;
+        draft.check(board)?;
+        Ok(draft)
+    }
+}
+
+/// The cards that `dealer`'s agent asked for, bound by the dealer's own settings.
+pub fn dealt_by(board: &Board, dealer: &Card) -> Result<Vec<Draft>> {
+    let Some(text) = crate::disk::read_agent_text(&dealer.output().join("cards.yaml"), MAX_BYTES)? else {
+        return Ok(Vec::new());
+    };
+    let mut drafts = drafts(board, &text)?;
+    ensure!(
+        drafts.len() <= MAX_CARDS_A_RUN,
+        "it has {} entries, and one run may deal {MAX_CARDS_A_RUN}",
+        drafts.len()
+    );
+    ensure!(
+        drafts.is_empty() || may_deal(&dealer.meta),
+        "cards dealt by agents may go only {MAX_DEPTH} levels deep"
+    );
+    for draft in &mut drafts {
+        draft.team = dealer.team.clone();
+        inherit(&mut draft.meta, dealer);
+    }
+    Ok(drafts)
+}
+
+pub fn may_deal(meta: &Meta) -> bool {
+    meta.depth < MAX_DEPTH
+}
+
+fn inherit(meta: &mut Meta, dealer: &Card) {
+    let from = &dealer.meta;
+    meta.parent = Some(dealer.id.clone());
+    meta.depth = from.depth + 1;
+    // Naming a branch would let an agent have another job's work, or the user's, landed as its own.
+    meta.worktree_branch = meta.id.as_deref().map(crate::format::names::default_branch);
+    meta.provider_chain = from.provider_chain.clone();
+    meta.stage_providers = from.stage_providers.clone();
+    if let Some(provider) = from.stage_providers.get(from.stage()) {
+        for stage in meta.chain().into_iter().map(String::from).collect::<Vec<_>>() {
+            meta.stage_providers.entry(stage).or_insert(provider.clone());
+        }
+    }
+    meta.decision_required |= from.decision_required;
+    meta.acceptance_criteria.retain(|own| !from.acceptance_criteria.contains(own));
+    meta.acceptance_criteria.splice(0..0, from.acceptance_criteria.iter().cloned());
+}

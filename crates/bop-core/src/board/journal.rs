@@ -1,0 +1,170 @@
+//! What happened, day by day, and the `notify` command that tells the user.
+//!
+//! The cards hold the same facts. The journal lets a day's spending and landings be read without opening
+//! every merged card.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use jiff::civil::Date;
+use jiff::{Timestamp, ZonedDateTime};
+use serde::{Deserialize, Serialize};
+
+use super::Board;
+use crate::format::config::Config;
+use crate::format::meta::Run;
+use crate::{disk, format, process};
+
+/// `id` is the job's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    RunStarted {
+        id: String,
+        card: String,
+        run: Run,
+    },
+    RunEnded {
+        id: String,
+        card: String,
+        run: Run,
+    },
+    /// The gate landed a job or turned it away.
+    GateDecided {
+        id: String,
+        card: String,
+        run: Run,
+    },
+    Rework {
+        id: String,
+        reason: String,
+    },
+    Merged {
+        id: String,
+        title: String,
+        commit: Option<String>,
+        unchecked: bool,
+    },
+    Failed {
+        id: String,
+        reason: String,
+    },
+    /// `id` is absent when the trouble is a provider's or the whole board's.
+    NeedsUser {
+        id: Option<String>,
+        reason: String,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(flatten)]
+    pub event: Event,
+    pub at: Timestamp,
+}
+
+fn file_name(day: Date) -> String {
+    format!("journal/{day}.jsonl")
+}
+
+/// Writes the event down and, if the user would want to know, starts `notify` without waiting for it.
+pub fn record(board: &Board, config: &Config, event: Event) -> Result<()> {
+    let tell = config
+        .notify
+        .as_ref()
+        .filter(|_| matches!(event, Event::Merged { .. } | Event::Failed { .. } | Event::NeedsUser { .. }));
+    let line = serde_json::to_string(&Entry { event, at: format::now() })? + "\n";
+    // The leading newline keeps this entry apart from one that a full disk cut short.
+    disk::append_to(&board.prepare_state(&file_name(ZonedDateTime::now().date()))?)?
+        .write_all(format!("\n{line}").as_bytes())?;
+    if let Some(command) = tell {
+        let mut input = tempfile::tempfile_in(board.state_path(""))?;
+        input.write_all(line.as_bytes())?;
+        input.rewind()?;
+        let log = disk::append_to(&board.state_path("notify.log"))?;
+        let mut shell = process::command("/bin/sh");
+        shell.args(["-c", command]).current_dir(board.dir().parent().unwrap_or(board.dir()));
+        process::leave_running(shell.stdin(input).stdout(log.try_clone()?).stderr(log))?;
+    }
+    Ok(())
+}
+
+/// Reads one day's entries as they are added.
+#[derive(Debug)]
+pub struct Reader {
+    path: PathBuf,
+    pub day: Date,
+    offset: u64,
+}
+
+impl Reader {
+    pub fn new(board: &Board, day: Date) -> Self {
+        Self { path: board.state_path(&file_name(day)), day, offset: 0 }
+    }
+
+    /// Visits the entries added since the last call. A step that is repeated after a crash repeats its entry.
+    pub fn read(&mut self, mut visit: impl FnMut(Entry)) -> Result<()> {
+        let Some(mut file) = disk::if_found(fs_err::File::open(&self.path))? else { return Ok(()) };
+        file.seek(SeekFrom::Start(self.offset))?;
+        let (mut file, mut line) = (BufReader::new(file), Vec::new());
+        while file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+            self.offset += line.len() as u64;
+            serde_json::from_slice(&line).into_iter().for_each(&mut visit);
+            line.clear();
+        }
+        Ok(())
+    }
+}
+
+/// Tokens and money. A figure that no run reported is `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Usage {
+    pub runs: u64,
+    pub prompt_tokens: Option<u64>,
+    pub completion_tokens: Option<u64>,
+    /// The sum of the costs that were reported.
+    pub cost_usd: Option<f64>,
+    pub runs_of_unknown_cost: u64,
+}
+
+impl Usage {
+    pub fn of<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Self {
+        let tokens = |sum: Option<u64>, more: Option<u64>| {
+            more.map(|more| more.saturating_add(sum.unwrap_or(0))).or(sum)
+        };
+        runs.into_iter().fold(Self::default(), |sum, run| Self {
+            runs: sum.runs + 1,
+            prompt_tokens: tokens(sum.prompt_tokens, run.prompt_tokens),
+            completion_tokens: tokens(sum.completion_tokens, run.completion_tokens),
+            cost_usd: run.cost_usd.map(|cost| cost + sum.cost_usd.unwrap_or(0.0)).or(sum.cost_usd),
+            runs_of_unknown_cost: sum.runs_of_unknown_cost + u64::from(run.cost_usd.is_none()),
+        })
+    }
+}
+
+/// The runs that ended today, local time.
+#[derive(Debug)]
+pub struct Today {
+    reader: Reader,
+    runs: HashMap<String, Run>,
+}
+
+impl Today {
+    pub fn new(board: &Board) -> Self {
+        Self { reader: Reader::new(board, ZonedDateTime::now().date()), runs: HashMap::new() }
+    }
+
+    pub fn usage(&mut self, board: &Board) -> Result<Usage> {
+        if self.reader.day != ZonedDateTime::now().date() {
+            *self = Self::new(board);
+        }
+        self.reader.read(|entry| {
+            if let Event::RunEnded { run, .. } = entry.event {
+                self.runs.insert(run.run_id.clone(), run);
+            }
+        })?;
+        Ok(Usage::of(self.runs.values()))
+    }
+}

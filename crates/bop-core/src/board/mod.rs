@@ -1,0 +1,239 @@
+//! The board: where cards and settings lie, and how a card is found.
+
+pub mod backlog;
+pub mod card;
+pub mod deal;
+mod defaults;
+pub mod index;
+pub mod job;
+pub mod journal;
+pub mod memory;
+pub mod service;
+pub mod watch;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use self::card::Card;
+use crate::disk::{self, Durability, MIB};
+use crate::format::config::{Config, Providers};
+use crate::format::{meta, names};
+
+pub const FOLDER: &str = ".cards";
+
+/// Folders of the board that are not teams.
+const RESERVED: [&str; 3] = ["stages", "templates", "memory"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Pending,
+    Running,
+    Done,
+    Failed,
+    Merged,
+}
+
+impl State {
+    /// In the order that cards move, so that a scan meets a card that moves on ahead of it.
+    pub const ALL: [Self; 5] = [Self::Pending, Self::Running, Self::Done, Self::Failed, Self::Merged];
+    /// The states that stay small. `merged/` grows for ever, and is not read unless it must be.
+    pub const LIVE: [Self; 4] = [Self::Pending, Self::Running, Self::Done, Self::Failed];
+
+    pub fn name(self) -> &'static str {
+        ["pending", "running", "done", "failed", "merged"][self as usize]
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|state| state.name() == name)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Board {
+    dir: PathBuf,
+}
+
+/// What the user has set.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Settings {
+    pub config: Config,
+    pub providers: Providers,
+    pub warnings: Vec<String>,
+}
+
+impl Board {
+    pub fn at(dir: &Path) -> Result<Self> {
+        ensure!(dir.is_dir(), "there is no board at {}; run `bop init` to make one", dir.display());
+        Ok(Self { dir: fs_err::canonicalize(dir)? })
+    }
+
+    /// The board in `start` or the nearest folder above it, within one repository.
+    pub fn find(start: &Path) -> Result<Option<Self>> {
+        for folder in start.ancestors() {
+            if folder.join(FOLDER).is_dir() {
+                return Self::at(&folder.join(FOLDER)).map(Some);
+            }
+            // A submodule's `.git` is a file, so the search goes on to its superproject.
+            if folder.join(".git").is_dir() {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// A path among bop's own state.
+    pub fn state_path(&self, name: &str) -> PathBuf {
+        self.dir.join(".state").join(name)
+    }
+
+    /// As [`Self::state_path`], for writing: the folder is made, and hides itself from git.
+    pub fn prepare_state(&self, name: &str) -> Result<PathBuf> {
+        let (path, ignore) = (self.state_path(name), self.state_path(".gitignore"));
+        fs_err::create_dir_all(path.parent().unwrap_or(&self.dir))?;
+        if !ignore.exists() {
+            disk::write(&ignore, "*\n", Durability::Synced)?;
+        }
+        Ok(path)
+    }
+
+    /// The teams, after `None`, which is the board's own five states.
+    pub fn teams(&self) -> Result<Vec<Option<String>>> {
+        let mut teams = vec![None];
+        for path in disk::entries(&self.dir)? {
+            let name =
+                path.file_name().and_then(|name| name.to_str()).filter(|name| check_team(name).is_ok());
+            teams.extend(name.filter(|_| path.is_dir()).map(|name| Some(name.to_owned())));
+        }
+        teams.sort();
+        Ok(teams)
+    }
+
+    pub fn state_dir(&self, team: Option<&str>, state: State) -> PathBuf {
+        self.dir.join(team.unwrap_or_default()).join(state.name())
+    }
+
+    /// The folders of `states` in every team, state by state. They need not exist.
+    pub fn state_dirs(&self, states: &[State]) -> Result<Vec<PathBuf>> {
+        let teams = self.teams()?;
+        let of_state = |&state| teams.iter().map(move |team| self.state_dir(team.as_deref(), state));
+        Ok(states.iter().flat_map(of_state).collect())
+    }
+
+    /// Visits every card in `states`, one at a time.
+    pub fn each_card(&self, states: &[State], mut visit: impl FnMut(Card)) -> Result<()> {
+        for dir in self.state_dirs(states)? {
+            for entry in disk::if_found(fs_err::read_dir(dir))?.into_iter().flatten() {
+                Card::read(self, &entry?.path()).into_iter().for_each(&mut visit);
+            }
+        }
+        Ok(())
+    }
+
+    /// Folders in `pending/` that were probably meant as cards, and are not named like one.
+    pub fn strays(&self) -> Result<Vec<PathBuf>> {
+        let mut strays = self
+            .state_dirs(&[State::Pending])?
+            .iter()
+            .map(|dir| disk::entries(dir))
+            .collect::<Result<Vec<_>>>()?
+            .concat();
+        strays.retain(|dir| {
+            let name = dir.file_name().unwrap_or_default().to_string_lossy();
+            !name.starts_with('.') && names::id_of_folder(&name).is_none() && dir.is_dir()
+        });
+        Ok(strays)
+    }
+
+    /// The cards in `states` with this id whose folder's name gives that id. It takes constant time.
+    pub fn cards_named(&self, id: &str, states: &[State]) -> Result<impl Iterator<Item = Card>> {
+        let mut dirs = self.state_dirs(states)?;
+        dirs.retain(|dir| names::check("id", id, names::MAX_CARD_ID).is_ok() && dir.is_dir());
+        let places = names::folders(id)
+            .flat_map(move |name| dirs.iter().map(|dir| dir.join(&name)).collect::<Vec<_>>());
+        Ok(places
+            .filter(|place| place.is_dir())
+            .filter_map(|place| Card::read(self, &place))
+            .filter(move |card| card.id == id))
+    }
+
+    pub fn card_named(&self, id: &str, states: &[State]) -> Result<Option<Card>> {
+        Ok(self.cards_named(id, states)?.next())
+    }
+
+    /// The card with this id, also under a folder name of the user's own. A merged card has its id as its name.
+    pub fn look_up(&self, id: &str) -> Result<Option<Card>> {
+        let mut found = self.card_named(id, &State::ALL)?;
+        if found.is_none() {
+            self.each_card(&State::LIVE, |card| found = found.take().or((card.id == id).then_some(card)))?;
+        }
+        // Both looks can miss a card that is on the move.
+        found.map_or_else(|| self.card_named(id, &State::ALL), |card| Ok(Some(card)))
+    }
+
+    pub fn card(&self, id: &str) -> Result<Card> {
+        if let Some(card) = self.look_up(id)? {
+            return Ok(card);
+        }
+        let mut renamed = None;
+        self.each_card(&[State::Merged], |card| {
+            renamed = renamed.take().or((card.id == id).then_some(card))
+        })?;
+        renamed.with_context(|| format!("no card has the id {id:?}; `bop list` shows the ids"))
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        let (path, seen) = (self.dir.join("config.toml"), self.state_path("config-seen"));
+        let (config, unknown) = match disk::read_text(&path, MIB)? {
+            Some(text) if !text.is_empty() || disk::size(&seen)? == 0 => {
+                Config::parse(&text).with_context(|| path.display().to_string())?
+            }
+            None if !seen.exists() => Default::default(),
+            // An empty file is what an editor leaves for a moment as it saves.
+            _ => bail!(
+                "{} has vanished or is empty, and bop will not go on without its checks; \
+                 bring it back, or delete {} to use the defaults",
+                path.display(),
+                seen.display()
+            ),
+        };
+        let warnings = unknown.iter().map(|key| format!("{}: unknown key `{key}`", path.display())).collect();
+        let path = self.dir.join("providers.json");
+        let providers = disk::read_text(&path, MIB)?.map(|text| meta::from_json(&text)).transpose();
+        Ok(Settings {
+            config,
+            providers: providers.with_context(|| path.display().to_string())?.unwrap_or_default(),
+            warnings,
+        })
+    }
+
+    /// Notes that `config.toml` is there, so that [`Self::settings`] can tell if it vanishes.
+    pub fn remember_config(&self) -> Result<()> {
+        if disk::size(&self.state_path("config-seen"))? == 0 && disk::size(&self.dir.join("config.toml"))? > 0
+        {
+            disk::write(&self.prepare_state("config-seen")?, "config.toml\n", Durability::Synced)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn check_team(name: &str) -> Result<()> {
+    names::check("team", name, names::MAX_NAME)?;
+    let taken =
+        RESERVED.contains(&name) || State::named(name).is_some() || names::id_of_folder(name).is_some();
+    ensure!(!taken, "{name:?} cannot be a team, as the board uses that name itself");
+    Ok(())
+}

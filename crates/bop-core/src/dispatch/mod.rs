@@ -1,0 +1,356 @@
+//! The dispatcher: starts a runner for each card that is ready, and reaps the runs that have died.
+
+pub mod lease;
+pub mod plan;
+mod prompt;
+pub mod providers;
+pub mod runner;
+mod settle;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::process::Output;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+
+use self::plan::{Plan, Planner, Until};
+use self::providers::{Adapter, Rests};
+use self::runner::Order;
+pub use self::settle::{kill, retry};
+use crate::board::card::Card;
+use crate::board::index::Index;
+use crate::board::journal::Today;
+use crate::board::service::{Mode, Service};
+use crate::board::{Board, State, job};
+use crate::factory::{self, Factory, Log, Next, Shift};
+use crate::format::{self, names};
+use crate::machine::Machine;
+use crate::workspace::Workspace;
+use crate::workspace::sandbox::Confinement;
+
+/// How often runs are looked at. The end of a runner that this process started is known at once.
+const PATROL: Duration = Duration::from_secs(1);
+/// How long a heartbeat must be seen to stand still. After a sleep every lease is old, and none is dead.
+const SILENCE: Duration = Duration::from_secs(12);
+/// A card made by hand is incomplete for a moment, which is nothing to tell the user about.
+const SETTLING: Duration = Duration::from_secs(3);
+const RETRY: Duration = Duration::from_secs(1);
+/// A service that is meant to end gives up on a card after this many errors of its own.
+const MAX_ERRORS: u32 = 5;
+
+pub fn serve(
+    board: &Board,
+    machine: &Machine,
+    mode: Mode,
+    max_workers: Option<usize>,
+    log: &dyn Log,
+) -> Result<()> {
+    let (exited, exits) = mpsc::channel();
+    let mut dispatcher = Dispatcher {
+        max_workers,
+        today: Today::new(board),
+        launched: HashMap::new(),
+        exited,
+        exits,
+        silences: HashMap::new(),
+        patrolled: None,
+        errors: HashMap::new(),
+        stuck: HashMap::new(),
+        started_any: false,
+    };
+    factory::serve(Service::Dispatcher, (board, machine), mode, log, |shift, _| dispatcher.tick(shift))?;
+    let given_up: Vec<_> = dispatcher
+        .errors
+        .iter()
+        .filter(|(_, error)| mode == Mode::Once || error.count >= MAX_ERRORS)
+        .collect();
+    match given_up.first().filter(|_| mode != Mode::Forever) {
+        Some((id, error)) => bail!("{id}: {}", error.reason),
+        None => Ok(()),
+    }
+}
+
+/// Whether a card is running, can start, or will when a cooldown ends.
+pub(crate) fn has_work(factory: &Factory, machine: &Machine, index: &Index) -> Result<bool> {
+    if index.cards(State::Running).any(|card| card.problem.is_none()) {
+        return Ok(true);
+    }
+    let mut planner = Planner::new(factory, machine, index, &mut Today::new(&factory.board))?;
+    Ok(index.cards(State::Pending).any(|card| match planner.plan(card) {
+        Plan::Start(_) => true,
+        Plan::Wait(wait) => matches!(wait.until, Until::Time(_)),
+    }))
+}
+
+struct Dispatcher {
+    max_workers: Option<usize>,
+    today: Today,
+    /// The runners that this process started and that have not exited, by card id, with the card's folder.
+    launched: HashMap<String, PathBuf>,
+    exited: Sender<(String, io::Result<Output>)>,
+    exits: Receiver<(String, io::Result<Output>)>,
+    /// For each running card, its last heartbeat and for how long that has been watched.
+    silences: HashMap<String, (Timestamp, Duration)>,
+    patrolled: Option<Instant>,
+    errors: HashMap<String, Trouble>,
+    /// Since when each reason that needs the user has held.
+    stuck: HashMap<(Option<String>, String), Instant>,
+    started_any: bool,
+}
+
+/// An error of bop's own with one card, such as a folder that it may not write to.
+struct Trouble {
+    reason: String,
+    count: u32,
+    retry_at: Instant,
+}
+
+impl Dispatcher {
+    fn tick(&mut self, shift: &mut Shift) -> Result<Next> {
+        if self.patrolled.is_none() {
+            self.start_up(shift)?;
+        }
+        let ended = self.collect_runners(shift)?;
+        if ended || self.patrolled.is_none_or(|last| last.elapsed() >= PATROL) {
+            self.reap_orphans(shift)?;
+        }
+        if shift.mode == Mode::Once && self.started_any {
+            return Ok(if self.launched.is_empty() { Next::Exit } else { Next::Wait(Some(PATROL)) });
+        }
+        let patience = self.start_ready_cards(shift)?;
+        if shift.mode == Mode::Once && !self.started_any {
+            shift.log.info("no card is ready to start; `bop status` says why");
+            return Ok(Next::Exit);
+        }
+        let running = !self.launched.is_empty() || shift.watch.index.cards(State::Running).len() > 0;
+        let patience = patience.into_iter().chain(running.then_some(PATROL)).min();
+        Ok(match shift.mode {
+            _ if !self.launched.is_empty() => Next::Wait(patience),
+            Mode::Drain if self.errors.values().any(|error| error.count >= MAX_ERRORS) => Next::Exit,
+            _ => Next::Idle(patience),
+        })
+    }
+
+    fn start_up(&mut self, shift: &mut Shift) -> Result<()> {
+        let factory = &shift.factory;
+        Rests::change(&factory.board, Rests::user_is_back)?;
+        factory.settings.warnings.iter().for_each(|warning| shift.log.warn(warning));
+        if let Confinement::Missing(advice) = &factory.confinement {
+            shift.log.warn(&format!("adapters and checks run unconfined: {advice}"));
+        }
+        self.reap_orphans(shift)?;
+        // What is left belongs to cards that were moved or deleted during a run.
+        match Workspace::salvage(&shift.factory, None) {
+            Ok(notes) => notes.iter().for_each(|note| shift.log.info(note)),
+            Err(error) => shift.log.warn(&format!("{error:#}")),
+        }
+        Ok(())
+    }
+
+    /// Takes note of the runners that have exited. Returns whether one did so without settling its card.
+    fn collect_runners(&mut self, shift: &mut Shift) -> Result<bool> {
+        let mut unsettled = false;
+        for (id, output) in self.exits.try_iter().collect::<Vec<_>>() {
+            let (output, dir) = (output?, self.launched.remove(&id).unwrap_or_default());
+            // The events for its moves may still be on their way.
+            let (index, name) = (&mut shift.watch.index, dir.file_name().unwrap_or_default());
+            let places =
+                State::LIVE.map(|state| dir.with_file_name("").with_file_name(state.name()).join(name));
+            places.iter().for_each(|place| index.refresh(place));
+            let card = places.iter().find_map(|place| index.at(place));
+            unsettled |= !output.status.success();
+            match card {
+                _ if output.status.code().is_some_and(|code| code != 0) => {
+                    self.blame(
+                        shift,
+                        &id,
+                        String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("error: "),
+                    );
+                }
+                Some(card) if output.status.success() => {
+                    self.errors.remove(&id);
+                    shift.log.info(&outcome_line(card));
+                }
+                _ => {}
+            }
+        }
+        Ok(unsettled)
+    }
+
+    fn blame(&mut self, shift: &Shift, id: &str, reason: &str) {
+        let last = self.errors.remove(id);
+        if last.as_ref().is_none_or(|last| last.reason != reason) {
+            shift.log.warn(&format!("{id}: {reason}"));
+        }
+        // A full disk passes, however long that takes.
+        let count =
+            if shift.factory.full_disk().is_some() { 0 } else { last.map_or(0, |last| last.count) + 1 };
+        let retry_at = Instant::now() + RETRY * count.clamp(1, 30);
+        self.errors.insert(id.to_owned(), Trouble { reason: reason.to_owned(), count, retry_at });
+    }
+
+    fn is_backing_off(&self, card: &Card) -> bool {
+        self.errors.get(&card.id).is_some_and(|error| error.retry_at > Instant::now())
+    }
+
+    fn reap_orphans(&mut self, shift: &mut Shift) -> Result<()> {
+        let watched = self
+            .patrolled
+            .replace(Instant::now())
+            .map_or(Duration::ZERO, |last| last.elapsed().min(2 * PATROL));
+        let silences = std::mem::take(&mut self.silences);
+        let running: Vec<_> =
+            shift.watch.index.cards(State::Running).filter(|card| card.problem.is_none()).cloned().collect();
+        for card in running {
+            let lease = lease::live(&card)?;
+            if let Some(lease) = &lease {
+                let known = silences.get(&card.id).filter(|(beat, _)| *beat == lease.heartbeat_at);
+                let silence = known.map_or(Duration::ZERO, |(_, silence)| *silence + watched);
+                self.silences.insert(card.id.clone(), (lease.heartbeat_at, silence));
+                // On a full disk the heartbeat cannot be written.
+                if silence < SILENCE || !lease.is_old() || shift.factory.full_disk().is_some() {
+                    continue;
+                }
+            }
+            let stale = lease.map(|lease| lease.heartbeat_at);
+            let is_orphan =
+                |card: &Card| Ok(lease::live(card)?.is_none_or(|lease| Some(lease.heartbeat_at) == stale));
+            if self.is_backing_off(&card) {
+                continue;
+            }
+            match settle::reap(&shift.factory, &card, is_orphan) {
+                Ok(false) => {}
+                Ok(true) => {
+                    shift.log.info(&format!("{}: its runner is gone; its work is saved", card.id));
+                    self.errors.remove(&card.id);
+                    shift.watch.rescan()?;
+                }
+                Err(error) => self.blame(shift, &card.id, &format!("{error:#}")),
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills the free workers. Returns how long until a waiting card may be ready.
+    fn start_ready_cards(&mut self, shift: &mut Shift) -> Result<Option<Duration>> {
+        let index = &shift.watch.index;
+        let adopted = index
+            .cards(State::Running)
+            .filter(|card| card.problem.is_none() && !self.launched.contains_key(&card.id));
+        let max_workers = self.max_workers.unwrap_or(shift.factory.settings.config.max_workers.get());
+        let free = max_workers.saturating_sub(self.launched.len() + adopted.count());
+        let free = if shift.mode == Mode::Once { free.min(1) } else { free };
+        if free == 0 || index.cards(State::Pending).len() == 0 {
+            shift.watch.watch_inside(Vec::new())?;
+            return Ok(None);
+        }
+        if matches!(shift.factory.confinement, Confinement::Missing(_)) {
+            shift.freshen()?;
+        }
+
+        let index = &shift.watch.index;
+        let mut planner = Planner::new(&shift.factory, shift.machine, index, &mut self.today)?;
+        let (mut ready, mut watched, mut stuck, mut patience) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for card in index.cards(State::Pending).filter(|card| !self.launched.contains_key(&card.id)) {
+            if self.is_backing_off(card) {
+                patience.push(RETRY);
+                continue;
+            }
+            match planner.plan(card) {
+                Plan::Start(adapter) => ready.push((card.clone(), adapter)),
+                Plan::Wait(wait) => {
+                    watched.push(card.dir.clone());
+                    match wait.until {
+                        Until::Time(time) => {
+                            patience.push(time.duration_since(format::now()).try_into().unwrap_or_default())
+                        }
+                        Until::OtherCard => {}
+                        Until::CardFixed => stuck.push((Some(card.id.clone()), wait.reason)),
+                        Until::BoardFixed => stuck.push((None, wait.reason)),
+                    }
+                }
+            }
+            if ready.len() == free {
+                break;
+            }
+        }
+        let passed_over = std::mem::take(&mut planner.passed_over);
+        drop(planner);
+
+        for (card, adapter) in ready {
+            self.launch(shift, &card, adapter)?;
+        }
+        passed_over.iter().try_for_each(|reason| shift.needs_user(None, reason))?;
+        patience.extend(self.report_stuck(shift, stuck)?);
+        shift.watch.watch_inside(watched)?;
+        Ok(patience.into_iter().min())
+    }
+
+    /// Tells the user of the reasons that have lasted. Returns when to look at the others again.
+    fn report_stuck(
+        &mut self,
+        shift: &mut Shift,
+        stuck: Vec<(Option<String>, String)>,
+    ) -> Result<Option<Duration>> {
+        let before = std::mem::take(&mut self.stuck);
+        self.stuck = stuck
+            .into_iter()
+            .map(|key| (key.clone(), before.get(&key).copied().unwrap_or_else(Instant::now)))
+            .collect();
+        let mut patience = None;
+        for ((id, reason), since) in &self.stuck {
+            // A runner has told of a provider that needs the user.
+            let told =
+                Rests::read(&shift.factory.board).current().any(|rest| reason.contains(&rest.describe()));
+            if id.is_some() && since.elapsed() < SETTLING && shift.mode == Mode::Forever {
+                patience = Some(SETTLING);
+            } else if !told {
+                shift.needs_user(id.as_deref(), reason)?;
+            }
+        }
+        // Nothing on the board changes when the user installs an agent, or when the day ends.
+        Ok(patience.or(self.stuck.keys().any(|(id, _)| id.is_none()).then_some(5 * RETRY)))
+    }
+
+    fn launch(&mut self, shift: &mut Shift, card: &Card, adapter: Adapter) -> Result<()> {
+        shift.log.info(&format!("{}: {} started with {}", card.id, card.meta.stage(), adapter.provider));
+        let order = Order {
+            factory: shift.factory.clone(),
+            card: card.dir.clone(),
+            meta_digest: names::digest(&card.text),
+            adapter,
+        };
+        let runner = runner::spawn(shift.machine, &order)?;
+        let (id, exited, waker) = (card.id.clone(), self.exited.clone(), shift.watch.waker());
+        self.launched.insert(id.clone(), card.dir.clone());
+        self.started_any = true;
+        thread::spawn(move || exited.send((id, runner.wait_with_output())).is_ok() && waker.wake());
+        // After the start, so that no card waits for it.
+        shift.freshen()
+    }
+}
+
+fn outcome_line(card: &Card) -> String {
+    let (id, stage) = (&card.id, card.meta.stage());
+    match (card.state, &card.meta.next, card.meta.runs.last().and_then(|run| run.reason.as_ref())) {
+        (State::Failed, ..) => {
+            format!("{id}: failed: {}", card.meta.failure_reason.as_deref().unwrap_or_default())
+        }
+        (State::Done, Some(next), _) if card.meta.rejected => {
+            format!("{id}: the review failed; reworking as {next}")
+        }
+        (State::Done, Some(next), _) => format!("{id}: {stage} done; next is {next}"),
+        (State::Done, None, _) => {
+            format!("{id}: {stage} done; \"{}\" is ready for the gate", job::title(card))
+        }
+        (_, _, reason) => format!(
+            "{id}: back in pending: {}",
+            reason.map_or("it changed before it could start", String::as_str)
+        ),
+    }
+}

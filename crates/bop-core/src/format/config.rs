@@ -1,0 +1,149 @@
+//! `config.toml` and `providers.json`.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use serde::{Deserialize, Serialize};
+
+use super::names;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub target_branch: Option<String>,
+    pub max_workers: NonZeroUsize,
+    pub timeout_seconds: NonZeroU64,
+    pub max_log_mb: NonZeroU64,
+    pub default_providers: Vec<String>,
+    pub max_cost_per_day: Option<f64>,
+    pub notify: Option<String>,
+    pub executor: Executor,
+    pub gate: Gate,
+    pub workspace: Workspace,
+    pub sandbox: Sandbox,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Executor {
+    Local,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gate {
+    pub checks: Vec<String>,
+    pub protected: Vec<String>,
+    pub upstream: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Workspace {
+    pub setup: Vec<String>,
+    pub keep: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sandbox {
+    pub enabled: bool,
+    pub writable: Vec<PathBuf>,
+    /// Paths, and names of environment variables.
+    pub expose: Vec<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            target_branch: None,
+            max_workers: const { NonZeroUsize::new(4).unwrap() },
+            timeout_seconds: const { NonZeroU64::new(3600).unwrap() },
+            max_log_mb: const { NonZeroU64::new(1024).unwrap() },
+            default_providers: ["claude", "codex", "gemini", "opencode", "aider", "goose", "ollama-local"]
+                .map(String::from)
+                .into(),
+            max_cost_per_day: None,
+            notify: None,
+            executor: Executor::Local,
+            gate: Gate::default(),
+            workspace: Workspace::default(),
+            sandbox: Sandbox::default(),
+        }
+    }
+}
+
+impl Default for Workspace {
+    fn default() -> Self {
+        Self { setup: Vec::new(), keep: ["target", "node_modules", ".venv"].map(String::from).into() }
+    }
+}
+
+impl Default for Sandbox {
+    fn default() -> Self {
+        Self { enabled: true, writable: Vec::new(), expose: Vec::new() }
+    }
+}
+
+impl Config {
+    /// The settings, and the keys that are none.
+    pub fn parse(text: &str) -> Result<(Self, Vec<String>)> {
+        let located = |error: toml::de::Error| {
+            let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count());
+            let source = super::shorten(text.lines().nth(line).unwrap_or_default().trim(), 80);
+            anyhow!("line {}, `{source}`: {}", line + 1, error.message().trim_end())
+        };
+        let mut unknown = Vec::new();
+        let document = toml::Deserializer::parse(text).map_err(located)?;
+        let config: Self =
+            serde_ignored::deserialize(document, |key| unknown.push(key.to_string())).map_err(located)?;
+        // A warning would not do here: the user believes in a check that would never run.
+        for key in &unknown {
+            let last = key.rsplit('.').next().unwrap_or(key);
+            let guards =
+                ["checks", "check", "protected"].contains(&last) || ["gates", "Gate", "GATE"].contains(&last);
+            ensure!(
+                !guards,
+                "`{key}` is no setting, so it guards nothing; write `checks` and `protected` under `[gate]`"
+            );
+        }
+        if let Some(target) = &config.target_branch {
+            ensure!(names::is_branch(target), "target_branch: {target:?} is not a valid branch name");
+        }
+        ensure!(
+            config.max_cost_per_day.is_none_or(|cap| cap >= 0.0),
+            "max_cost_per_day: must not be negative"
+        );
+        config.gate.protected_paths()?;
+        Ok((config, unknown))
+    }
+}
+
+impl Gate {
+    pub fn protected_paths(&self) -> Result<Gitignore> {
+        let mut builder = GitignoreBuilder::new(Path::new(""));
+        for pattern in &self.protected {
+            builder.add_line(None, pattern.trim_start_matches("./")).context("gate.protected")?;
+        }
+        Ok(builder.build()?)
+    }
+}
+
+/// `providers.json`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Providers {
+    pub providers: BTreeMap<String, Provider>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Provider {
+    /// Absent, the entry adds to the built-in adapter of its name.
+    pub command: Option<PathBuf>,
+    pub rate_limit_exit: Option<u8>,
+    pub env: BTreeMap<String, String>,
+}

@@ -1,0 +1,190 @@
+//! One job at the gate: whether it may be tried, and the commit that it would land as.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::board::card::Card;
+use crate::board::job;
+use crate::disk::MIB;
+use crate::factory::Factory;
+use crate::format::meta::IMPLEMENT_STAGE;
+use crate::format::report::REVIEW_STAGE;
+use crate::format::{shorten, some_of};
+use crate::repo::TRAILER;
+use crate::repo::git::{Change, Git, Merge, Oid, short};
+
+/// A larger file is data, not source that an agent merged by hand.
+const MAX_SCANNED_BYTES: u64 = 8 * MIB;
+
+/// A job's last card, and the commit that its branch is at.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub card: Card,
+    pub head: Option<Oid>,
+}
+
+/// A job merged onto a base.
+#[derive(Clone, Debug)]
+pub enum Merged {
+    Changes(Oid, Vec<Change>),
+    Nothing,
+    Refused { reason: String, findings: String },
+}
+
+/// Why a job that was reviewed or approved at one commit may not land at `head`.
+pub fn awaits_approval(card: &Card, head: Option<&str>, protected: &[String]) -> Option<String> {
+    let (meta, job) = (&card.meta, card.job());
+    let reviewed = meta.head_commit.as_deref().filter(|_| meta.stage() == REVIEW_STAGE);
+    let why = match (meta.approved_commit.as_deref(), head) {
+        (Some(approved), Some(head)) if approved != head => {
+            format!("{} was approved, but its branch is now at {}", short(approved), short(head))
+        }
+        (Some(_), _) => return None,
+        _ if meta.decision_required => "it has decision_required".into(),
+        _ if !protected.is_empty() => format!("it changes protected paths: {}", some_of(protected)),
+        (None, Some(head)) if reviewed.is_some_and(|reviewed| reviewed != head) => {
+            format!("{} was reviewed, but its branch is now at {}", short(reviewed?), short(head))
+        }
+        _ => return None,
+    };
+    Some(format!("needs approval, as {why}; see `bop diff {job}`, then `bop approve {job}`"))
+}
+
+impl Candidate {
+    pub fn merge_onto(&self, factory: &Factory, git: &Git, base: &str) -> Result<Merged> {
+        let Some(head) = &self.head else { return Ok(Merged::Nothing) };
+        let refused = |what: String, files: &[String]| {
+            let findings =
+                files.iter().take(1000).map(|file| format!("- {file}")).collect::<Vec<_>>().join("\n");
+            Ok(Merged::Refused { reason: format!("{what} in {}", some_of(files)), findings })
+        };
+        let tree = match git.merge(base, head)? {
+            Merge::Clean(tree) => tree,
+            Merge::Conflicted(_, files) => {
+                return refused(format!("merge conflict with {}", factory.repo.target), &files);
+            }
+        };
+        if tree == git.tree_of(base)? {
+            return Ok(Merged::Nothing);
+        }
+        let changes = git.changes(base, &tree)?;
+        let mut marked = Vec::new();
+        for change in changes.iter().filter(|change| !change.is_submodule) {
+            marked.extend(adds_conflict_markers(git, change)?.then(|| change.path.display().to_string()));
+        }
+        if marked.is_empty() {
+            Ok(Merged::Changes(tree, changes))
+        } else {
+            refused("conflict markers are left".into(), &marked)
+        }
+    }
+
+    /// Why a job that changes nothing has failed, unless it was only to report or to deal cards.
+    pub fn idle_reason(&self, factory: &Factory) -> Option<String> {
+        let meta = &self.card.meta;
+        if self.head.is_none() && meta.head_commit.is_some() && meta.chain() != [REVIEW_STAGE] {
+            return Some(format!("its branch {} is gone", self.card.branch()));
+        }
+        let builds = meta.chain().contains(&IMPLEMENT_STAGE) && meta.dealt.is_empty();
+        builds.then(|| format!("no changes: its branch holds nothing that {} lacks", factory.repo.target))
+    }
+
+    pub fn checks<'a>(&'a self, factory: &'a Factory) -> impl Iterator<Item = &'a String> {
+        factory
+            .settings
+            .config
+            .gate
+            .checks
+            .iter()
+            .chain(&self.card.meta.acceptance_criteria)
+            .filter(|check| !check.trim().is_empty())
+    }
+
+    /// What the job was for, what its agent said of the work, and what it passed.
+    pub fn message(&self, factory: &Factory) -> Result<String> {
+        let (card, title) = (&self.card, job::title(&self.card));
+        let task = card.task(&factory.board.template_specs()?).unwrap_or_default();
+        let asked = task
+            .lines()
+            .filter(|line| line.trim_start_matches(['#', ' ']).trim() != title)
+            .collect::<Vec<_>>()
+            .join("\n");
+        let mut checks: Vec<_> =
+            self.checks(factory).map(|check| shorten(&check.replace('\n', "; "), 100)).collect();
+        checks.dedup();
+        let checks = if checks.is_empty() {
+            "Unchecked: it had no checks.".into()
+        } else {
+            format!("Passed: {}", some_of(&checks))
+        };
+        let mut message = title;
+        for paragraph in [shorten(asked.trim(), 1000), card.meta.summary.clone().unwrap_or_default(), checks]
+        {
+            // `git log` prints these to a terminal, and a trailer or a line of dashes would mislead tools.
+            let lines = paragraph
+                .lines()
+                .filter(|line| !line.to_lowercase().starts_with("bop-card") && !line.starts_with("---"));
+            let lines: Vec<_> =
+                lines.map(|line| line.replace(|c: char| c.is_control() && c != '\t', "")).collect();
+            if !lines.is_empty() {
+                message += &format!("\n\n{}", lines.join("\n").trim());
+            }
+        }
+        Ok(format!("{message}\n\n{TRAILER}: {}\n", card.job()))
+    }
+}
+
+/// The changed paths that need the user's approval.
+pub fn protected(factory: &Factory, changes: &[Change]) -> Result<Vec<String>> {
+    let patterns = factory.settings.config.gate.protected_paths()?;
+    let board = factory.board.dir().strip_prefix(&factory.repo.at.root).ok();
+    // Where file names ignore case, `.Cards` is the board too.
+    let settings = [Path::new(crate::board::FOLDER), Path::new(".worktreeinclude")].into_iter().chain(board);
+    let is_protected = |path: &Path| {
+        let is_setting =
+            |above: &Path| settings.clone().any(|setting| above.as_os_str().eq_ignore_ascii_case(setting));
+        path.ancestors().any(is_setting) || patterns.matched_path_or_any_parents(path, false).is_ignore()
+    };
+    Ok(changes
+        .iter()
+        .filter(|change| is_protected(&change.path))
+        .map(|change| change.path.display().to_string())
+        .collect())
+}
+
+/// Whether the file has more conflict markers than it had. A file that is meant to hold some can set the
+/// `conflict-marker-size` attribute, as it must for git's own sake.
+fn adds_conflict_markers(git: &Git, change: &Change) -> Result<bool> {
+    let markers = |oid: &Option<Oid>| -> Result<Vec<usize>> {
+        let content = oid
+            .as_ref()
+            .map(|oid| git.read(oid, MAX_SCANNED_BYTES))
+            .transpose()?
+            .flatten()
+            .unwrap_or_default();
+        let size = |line: &[u8]| {
+            let size = line.iter().take_while(|byte| Some(*byte) == line.first()).count();
+            (matches!(line.first(), Some(b'<' | b'>')) && size >= 7 && line.get(size) == Some(&b' '))
+                .then_some(size)
+        };
+        Ok(if content.contains(&0) {
+            Vec::new()
+        } else {
+            content.split(|&byte| byte == b'\n').filter_map(size).collect()
+        })
+    };
+    let new = markers(&change.new)?;
+    if new.is_empty() {
+        return Ok(false);
+    }
+    let attribute =
+        git.feed_paths(&["check-attr", "-z", "--stdin", "conflict-marker-size"], &[&change.path])?;
+    let size = String::from_utf8_lossy(&attribute)
+        .split('\0')
+        .nth(2)
+        .and_then(|size| size.parse().ok())
+        .unwrap_or(7);
+    let count = |markers: &[usize]| markers.iter().filter(|&&marker| marker == size).count();
+    Ok(count(&new) > count(&markers(&change.old)?))
+}

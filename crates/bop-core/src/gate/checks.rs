@@ -1,0 +1,120 @@
+//! Runs set-up and checks on one commit, in the gate's own workspace.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::board::card::Card;
+use crate::disk::{self, KIB, MIB};
+use crate::factory::Factory;
+use crate::machine::Machine;
+use crate::repo::git::{Git, short};
+use crate::workspace::Workspace;
+use crate::{format, process};
+
+const TICK: Duration = Duration::from_millis(20);
+/// How much of the end of a command's output is kept on each card.
+const KEPT_ON_FAILURE: u64 = 64 * KIB;
+const KEPT_ON_SUCCESS: u64 = 4 * KIB;
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub command: String,
+    /// Completes "the command …".
+    pub how: String,
+    pub output: String,
+    /// Whether the command is run for every job, so that it could fail with no job at all.
+    pub is_shared: bool,
+}
+
+impl Failure {
+    pub fn reason(&self) -> String {
+        format!("`{}` {}", self.command, self.how)
+    }
+}
+
+pub enum Checked {
+    Passed,
+    Failed(Failure),
+    Interrupted,
+}
+
+/// Runs the board's checks and then those of `cards` on `commit`, each command once, up to the first that
+/// fails. The output goes to each card's `logs/gate.log`.
+pub fn run(
+    (factory, machine): (&Factory, &Machine),
+    git: &Git,
+    commit: &str,
+    cards: &[&Card],
+    mut interrupt: impl FnMut() -> Result<bool>,
+) -> Result<Checked> {
+    let config = &factory.settings.config;
+    let mut commands: Vec<(&String, bool)> =
+        config.workspace.setup.iter().map(|command| (command, true)).collect();
+    let setup_count = commands.len();
+    let own = cards.iter().flat_map(|card| &card.meta.acceptance_criteria).map(|command| (command, false));
+    let mut seen = std::collections::HashSet::new();
+    let checks = config.gate.checks.iter().map(|command| (command, true)).chain(own);
+    commands.extend(checks.filter(|(command, _)| !command.trim().is_empty() && seen.insert(*command)));
+    if commands.len() == setup_count {
+        return Ok(Checked::Passed);
+    }
+
+    let mut workspace = Workspace::for_gate(factory)?;
+    if let Err(error) = workspace.check_out(git, commit, None, &factory.repo.tip(git)?) {
+        let how = format!("failed: {error:#}");
+        return Ok(Checked::Failed(Failure {
+            command: "git checkout".into(),
+            how,
+            output: String::new(),
+            is_shared: true,
+        }));
+    }
+    let log = factory.pool.dir().join("gate.log");
+    let limit = Duration::from_secs(config.timeout_seconds.get());
+    let mut transcript = format!(
+        "bop: testing {}, with {} job(s) on top of {}, at {}\n",
+        short(commit),
+        cards.len(),
+        factory.repo.target,
+        format::now()
+    );
+    let mut checked = Checked::Passed;
+    for (command, is_shared) in commands {
+        disk::remove(&log)?;
+        let tree = workspace.spawn(&mut workspace.shell(machine, command, &log)?)?;
+        let ending = tree.supervise(TICK, |elapsed| {
+            Ok(if interrupt()? {
+                Some(None)
+            } else if elapsed >= limit {
+                Some(Some(format!("timed out after {} s (timeout_seconds in config.toml)", limit.as_secs())))
+            } else {
+                (disk::size(&log)? / MIB >= config.max_log_mb.get())
+                    .then(|| Some("was stopped, as its output passed max_log_mb".into()))
+            })
+        })?;
+        let how = match ending {
+            Err(None) => return Ok(Checked::Interrupted),
+            Err(how) => how,
+            Ok(status) => (!status.success()).then(|| process::describe(status)),
+        };
+        let output = disk::read_tail(&log, 0, if how.is_some() { KEPT_ON_FAILURE } else { KEPT_ON_SUCCESS })?
+            .unwrap_or_default();
+        transcript += &format!("$ {command}\n{output}bop: it {}\n", how.as_deref().unwrap_or("passed"));
+        if let Some(how) = how {
+            checked = Checked::Failed(Failure { command: command.clone(), how, output, is_shared });
+            break;
+        }
+    }
+    for card in cards.iter().filter(|card| card.dir.is_dir()) {
+        // In a batch, each card's own checks would make the log grow with the square of its size.
+        let from =
+            transcript.floor_char_boundary(transcript.len().saturating_sub(2 * KEPT_ON_FAILURE as usize));
+        fs_err::create_dir_all(card.logs())?;
+        disk::append_to(&card.logs().join("gate.log"))?
+            .write_all(&transcript.as_bytes()[from..])
+            .context("cannot write gate.log")?;
+    }
+    Ok(checked)
+}

@@ -1,0 +1,147 @@
+//! Landing: the target moves, and the jobs' cards follow it to `merged/`.
+//!
+//! The plan is written down first. Whoever finds one asks git whether the target moved, and then finishes it
+//! or drops it, so a job lands once however often the gate is killed.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::board::card::Card;
+use crate::board::journal::Event;
+use crate::board::{Board, State, job, memory};
+use crate::disk::{self, Durability, Flock};
+use crate::factory::{Factory, Log};
+use crate::format::meta::Run;
+use crate::repo::checkout::{self, Advance};
+use crate::repo::git::{Change, Git, Oid, branch_ref, short};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Landing {
+    pub old: Option<Oid>,
+    pub new: Oid,
+    pub jobs: Vec<Landed>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Landed {
+    /// The job's last card.
+    pub card: String,
+    pub head: Option<Oid>,
+    /// `None` for a job that delivers only its result.
+    pub commit: Option<Oid>,
+    pub unchecked: bool,
+    pub turn: Run,
+}
+
+fn plan_path(board: &Board) -> PathBuf {
+    board.state_path("landing/plan.json")
+}
+
+/// Held from the gate's last look at some cards until they are in `merged/`.
+pub(crate) fn lock_landing(board: &Board) -> Result<Option<Flock>> {
+    Flock::wait(board.prepare_state("landing/plan.json")?.parent().unwrap_or(board.dir()))
+}
+
+pub fn is_unfinished(board: &Board) -> bool {
+    plan_path(board).exists()
+}
+
+impl Landing {
+    /// Call with [`lock_landing`] held. After an error, [`recover`] must succeed before the next landing.
+    pub fn carry_out(
+        &self,
+        factory: &Factory,
+        git: &Git,
+        changes: &[Change],
+        log: &dyn Log,
+    ) -> Result<Advance> {
+        disk::write(&plan_path(&factory.board), disk::json(self)?, Durability::Synced)?;
+        let advance = checkout::advance(&factory.repo, git, self.old.as_deref(), &self.new, changes)?;
+        if matches!(advance, Advance::Done) {
+            finish(factory, git, &self.jobs, log)?;
+        }
+        disk::remove(&plan_path(&factory.board))?;
+        Ok(advance)
+    }
+}
+
+pub fn recover(factory: &Factory, log: &dyn Log) -> Result<()> {
+    let _landing = lock_landing(&factory.board)?;
+    let Some(landing) = disk::read_json::<Landing>(&plan_path(&factory.board))? else { return Ok(()) };
+    let git = factory.repo.git();
+    if checkout::recover(&factory.repo, &git, landing.old.as_deref(), &landing.new)? {
+        finish(factory, &git, &landing.jobs, log)?;
+    }
+    disk::remove(&plan_path(&factory.board))
+}
+
+/// Moves every card of jobs that have landed to `merged/`, and deletes their branches.
+pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> Result<()> {
+    let checked_out: Vec<_> =
+        checkout::all(&factory.repo)?.into_iter().filter_map(|checkout| checkout.branch).collect();
+    let mut deletions = String::new();
+    for landed in jobs {
+        // The work has landed whatever has become of its cards, and the gate has others to see to.
+        let last = match merge_cards(factory, landed, log) {
+            Err(error) if factory.full_disk().is_none() => {
+                log.warn(&format!("{}: {error:#}", landed.card));
+                continue;
+            }
+            last => last?,
+        };
+        // A branch that the user named is theirs to delete.
+        let branch = last.branch();
+        if (branch.starts_with("job/") || branch.starts_with("job-"))
+            && !checked_out.contains(&branch)
+            && let Some(head) = git.branch(&branch)?.filter(|head| Some(head) == landed.head.as_ref())
+        {
+            deletions += &format!("delete {} {head}\n", branch_ref(&branch));
+        }
+    }
+    if !deletions.is_empty()
+        && let Err(error) = git.feed(&["update-ref", "--stdin"], deletions.as_bytes())
+    {
+        log.warn(&format!("the branches of merged jobs are kept: {error:#}"));
+    }
+    Ok(())
+}
+
+/// The last card moves last, so that a job that is half moved is still seen at the gate.
+fn merge_cards(factory: &Factory, landed: &Landed, log: &dyn Log) -> Result<Card> {
+    let board = &factory.board;
+    let cards = job::cards(board, &landed.card)?;
+    let last = cards[cards.len() - 1].clone();
+    for seen in cards.iter().filter(|card| card.state != State::Merged) {
+        let Some(mut card) = Card::lock(board, &seen.dir)? else { continue };
+        let is_last = card.id == last.id;
+        card.update(|meta| {
+            if is_last && !meta.gate_runs.contains(&landed.turn) {
+                meta.gate_runs.push(landed.turn.clone());
+            }
+            (meta.landed_commit, meta.unchecked) = (landed.commit.clone(), landed.unchecked);
+            (meta.hold_reason, meta.failure_reason) = (None, None);
+        })?;
+        if let Err(error) = memory::keep(board, &card) {
+            log.warn(&format!("{}: its note was not kept: {error:#}", card.id));
+        }
+        if is_last {
+            let (id, commit, unchecked) = (card.job().to_owned(), landed.commit.clone(), landed.unchecked);
+            log.info(&match &commit {
+                Some(commit) if unchecked => format!("{id}: merged as {}, unchecked", short(commit)),
+                Some(commit) => format!("{id}: merged as {}", short(commit)),
+                None => format!("{id}: delivered its result, with no commit"),
+            });
+            // Before the move, after which nothing would come back to a job whose entry a crash had lost.
+            factory.record(Event::GateDecided {
+                id: id.clone(),
+                card: card.id.clone(),
+                run: landed.turn.clone(),
+            })?;
+            factory.record(Event::Merged { id, title: job::title(&card), commit, unchecked })?;
+        }
+        card.move_to(board, State::Merged)?;
+    }
+    Ok(last)
+}

@@ -1,0 +1,65 @@
+//! Jujutsu. bop works on the git repository that backs it, and has `jj` exchange refs with that.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::git::Change;
+use crate::process;
+
+fn jj(root: &Path, args: &[&str]) -> Result<String> {
+    let mut command = process::command("jj");
+    command.current_dir(root).args(["--no-pager", "--color=never"]).args(args);
+    let output = process::capture(&mut command, &[], Duration::from_secs(600))
+        .context("this is a Jujutsu repository")?;
+    let output = output.with_context(|| format!("jj {} took too long", args.join(" ")))?;
+    ensure!(
+        output.status.success(),
+        "jj {}: {}",
+        args.join(" "),
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).trim_end_matches('\n').to_owned())
+}
+
+/// Runs jj without recording or changing the user's files.
+fn aside(root: &Path, args: &[&str]) -> Result<String> {
+    jj(root, &[&["--ignore-working-copy"], args].concat())
+}
+
+pub fn git_dir(root: &Path) -> Result<PathBuf> {
+    aside(root, &["git", "root"]).map(PathBuf::from)
+}
+
+pub fn setting(root: &Path, key: &str) -> Result<Option<String>> {
+    Ok(Some(aside(root, &["config", "get", key])?).filter(|value| !value.is_empty()))
+}
+
+/// The bookmark that the working copy is built on, or nothing.
+pub fn nearest_bookmark(root: &Path) -> Result<String> {
+    let template = r#"local_bookmarks.map(|bookmark| bookmark.name() ++ "\n").join("")"#;
+    let names = aside(root, &["log", "--no-graph", "-r", "heads(::@ & bookmarks())", "-T", template])?;
+    let usual = names.lines().find(|name| ["main", "master", "trunk"].contains(name));
+    Ok(usual.or(names.lines().next()).unwrap_or_default().to_owned())
+}
+
+pub fn export(root: &Path) -> Result<()> {
+    aside(root, &["git", "export"]).map(drop)
+}
+
+/// Tells jj of a landing. A working copy that sat on the old tip moves to the new one, unless the landing
+/// touches a file that the user has changed or that jj does not track.
+pub fn follow(root: &Path, old: &str, new: &str, changes: &[Change]) -> Result<()> {
+    jj(root, &["git", "import"])?;
+    if jj(root, &["log", "--no-graph", "-r", "@-", "-T", "commit_id"])? != old {
+        return Ok(());
+    }
+    let template = r#"source.path() ++ "\0" ++ target.path() ++ "\0""#;
+    let own = jj(root, &["diff", "-r", "@", "-T", template])?;
+    let own: Vec<_> = own.split_terminator('\0').map(PathBuf::from).collect();
+    if super::checkout::in_the_way(root, &own, changes).is_empty() {
+        jj(root, &["rebase", "-s", "@", "-d", new])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,451 @@
+//! Workspaces: a pool of warm checkouts outside the repository, each used by one run at a time.
+//!
+//! ```text
+//! <cache>/bop/<project>-<digest>/<slot>/
+//!     <project>/    the checkout, with a `.git` of the agent's own that borrows the repository's objects
+//!     index         bop's index of the checkout, out of the agent's reach
+//!     claim.json    which run has the slot and, once its agent may have started, where its work belongs
+//! ```
+//!
+//! A slot with a claim is never reused, so work that was not saved is never overwritten.
+
+mod environment;
+mod mirror;
+pub mod sandbox;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use self::mirror::{Mirror, Seed};
+use crate::board::Board;
+use crate::disk::{self, Durability, Flock, KIB};
+use crate::factory::Factory;
+use crate::format::names;
+use crate::machine::Machine;
+use crate::process;
+use crate::repo::Repo;
+use crate::repo::git::{self, Git, Oid, branch_ref};
+
+/// The gate has a slot to itself, so that no agent can leave anything in the folders that it keeps.
+const GATE_SLOT: usize = 0;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pool {
+    dir: PathBuf,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Claim {
+    job: String,
+    run_id: String,
+    work: Option<Work>,
+}
+
+/// Where a run's work belongs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Destination {
+    /// `None` for a reviewer, whose edits are only set aside.
+    pub branch: Option<String>,
+    pub branch_tip: Option<Oid>,
+    pub message: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Work {
+    to: Destination,
+    contents: Contents,
+}
+
+/// What was put in a workspace, as against what the agent did there.
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Contents {
+    commit: Oid,
+    target_tip: Oid,
+    submodules: Vec<Submodule>,
+    /// Folders of `workspace.keep` that git does not track.
+    kept: Vec<String>,
+    /// Copied in by `.worktreeinclude`. They are never committed.
+    included: BTreeSet<PathBuf>,
+    /// Written by set-up, with their times of change. They are committed only if the agent changes them.
+    placed: BTreeMap<PathBuf, Option<(i64, i64)>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Submodule {
+    path: PathBuf,
+    git_dir: PathBuf,
+    commit: Oid,
+}
+
+#[derive(Debug, Default)]
+pub struct Saved {
+    /// The commit that the job's branch is now at.
+    pub commit: Oid,
+    /// Lines for the card's log, which name what was set aside.
+    pub notes: Vec<String>,
+}
+
+impl Pool {
+    pub fn of(machine: &Machine, board: &Board, repo: &Repo) -> Result<Self> {
+        let name =
+            format!("{}-{}", project_name(repo), names::digest(board.dir().as_os_str().as_encoded_bytes()));
+        let existing = machine
+            .cache
+            .ancestors()
+            .find(|folder| folder.exists())
+            .context("the cache folder is not absolute")?;
+        // The sandbox goes by real paths.
+        let dir = fs_err::canonicalize(existing)?
+            .join(machine.cache.strip_prefix(existing)?)
+            .join("bop")
+            .join(name);
+        // Inside the checkout, build tools would find the user's own manifests and packages above them.
+        if dir.starts_with(&repo.at.root) && repo.at.root != machine.home {
+            bail!(
+                "workspaces must lie outside the repository, and {} does not; set XDG_CACHE_HOME",
+                dir.display()
+            );
+        }
+        Ok(Self { dir })
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Notes the repository's tags for workspaces, where builds ask `git describe` for a version.
+    pub fn seed(&self, repo: &Repo) -> Result<()> {
+        let tags =
+            repo.git().feed(&["for-each-ref", "--format=%(objectname) %(refname)", "refs/tags"], &[])?;
+        self.make_dir()?;
+        disk::write(&self.dir.join("tags"), tags, Durability::Volatile)
+    }
+
+    /// Workspaces hold copies of the user's code and secrets, so they are the user's alone.
+    fn make_dir(&self) -> Result<()> {
+        use std::os::unix::fs::DirBuilderExt;
+        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.dir);
+        made.with_context(|| format!("cannot make {} for workspaces; set XDG_CACHE_HOME", self.dir.display()))
+    }
+
+    fn try_take<'a>(&self, factory: &'a Factory, slot: usize) -> Result<Option<Workspace<'a>>> {
+        let dir = self.dir.join(slot.to_string());
+        if !dir.is_dir() {
+            self.make_dir()?;
+            disk::make_dir(&dir)?;
+        }
+        let tree = dir.join(project_name(&factory.repo));
+        Ok(Flock::try_take(&dir)?.map(|lock| Workspace {
+            factory,
+            slot,
+            dir,
+            tree,
+            contents: Contents::default(),
+            _lock: lock,
+        }))
+    }
+
+    fn claim_path(&self, slot: usize) -> PathBuf {
+        self.dir.join(format!("{slot}/claim.json"))
+    }
+}
+
+fn project_name(repo: &Repo) -> String {
+    let name = repo.at.root.file_name().map(|name| names::slug(&name.to_string_lossy()));
+    // The slot's own files must keep their names.
+    name.filter(|name| !["", "index", "tmp", "empty"].contains(&name.as_str())).unwrap_or("project".into())
+}
+
+pub struct Workspace<'a> {
+    factory: &'a Factory,
+    pub slot: usize,
+    dir: PathBuf,
+    pub tree: PathBuf,
+    contents: Contents,
+    _lock: Flock,
+}
+
+impl<'a> Workspace<'a> {
+    /// Takes the lowest free slot for a run.
+    pub fn for_run(factory: &'a Factory, job: &str, run_id: &str) -> Result<Self> {
+        let pool = &factory.pool;
+        for slot in (GATE_SLOT + 1..).filter(|&slot| !pool.claim_path(slot).exists()) {
+            if let Some(workspace) = pool.try_take(factory, slot)?.filter(|_| !pool.claim_path(slot).exists())
+            {
+                workspace.write_claim(
+                    &Claim { job: job.into(), run_id: run_id.into(), work: None },
+                    Durability::Volatile,
+                )?;
+                return Ok(workspace);
+            }
+        }
+        unreachable!("there are more slots than runs")
+    }
+
+    pub fn for_gate(factory: &'a Factory) -> Result<Self> {
+        factory.pool.try_take(factory, GATE_SLOT)?.context("the gate's workspace is in use")
+    }
+
+    /// Saves the work that dead runs left: those of `job`, or all. Returns lines for the card's log.
+    pub fn salvage(factory: &Factory, job: Option<&str>) -> Result<Vec<String>> {
+        let (pool, mut notes) = (&factory.pool, Vec::new());
+        for slot in disk::entries(&pool.dir)?.iter().filter_map(|dir| dir.file_name()?.to_str()?.parse().ok())
+        {
+            // Only the first claim, which holds no work, is written so that a power cut can empty it.
+            let read = || {
+                disk::size(&pool.claim_path(slot)).and_then(|size| {
+                    if size == 0 { Ok(None) } else { disk::read_json(&pool.claim_path(slot)) }
+                })
+            };
+            let is_wanted = |claim: &Claim| job.is_none_or(|job| claim.job == job);
+            while read()?.as_ref().map_or(job.is_none() && pool.claim_path(slot).exists(), is_wanted) {
+                match pool.try_take(factory, slot)? {
+                    Some(workspace) => match read()? {
+                        Some(claim) if is_wanted(&claim) => {
+                            process::end_marked(&claim.run_id)?;
+                            notes.extend(workspace.save_claim(claim)?.notes);
+                        }
+                        Some(_) => {}
+                        None => disk::remove(&pool.claim_path(slot))?,
+                    },
+                    None if job.is_none() => break,
+                    None => thread::sleep(Duration::from_millis(10)),
+                }
+            }
+        }
+        Ok(notes)
+    }
+
+    fn write_claim(&self, claim: &Claim, durability: Durability) -> Result<()> {
+        disk::write(&self.factory.pool.claim_path(self.slot), disk::json(claim)?, durability)
+    }
+
+    fn mirror(&self) -> Mirror {
+        Mirror::new(&self.factory.repo, &self.factory.repo.at.git_dir, &self.tree, &self.dir.join("index"))
+    }
+
+    fn submodule_mirror(&self, submodule: &Submodule) -> Mirror {
+        let index =
+            self.dir.join(format!("index.{}", names::digest(submodule.path.as_os_str().as_encoded_bytes())));
+        Mirror::new(&self.factory.repo, &submodule.git_dir, &self.tree.join(&submodule.path), &index)
+    }
+
+    /// Makes the workspace hold `commit` and nothing of its last user's, apart from `workspace.keep`.
+    /// `branch` is what the agent's own git is on.
+    pub fn check_out(
+        &mut self,
+        git: &Git,
+        commit: &str,
+        branch: Option<&str>,
+        target_tip: &str,
+    ) -> Result<()> {
+        let (repo, keep) = (&self.factory.repo, &self.factory.settings.config.workspace.keep);
+        self.contents =
+            Contents { commit: commit.into(), target_tip: target_tip.into(), ..Contents::default() };
+        for name in keep.iter().map(|name| name.trim_start_matches("./").trim_matches('/')) {
+            if git.lookup(&format!("{commit}:{name}"))?.is_none() {
+                self.contents.kept.push(format!("/{name}"));
+            }
+        }
+        let mirror = self.mirror();
+        mirror.check_out(commit, keep)?;
+        disk::remove(&self.dir.join("tmp"))?;
+        self.fill_submodules(git, Path::new(""), commit)?;
+        self.copy_included(git)?;
+        let tags = disk::if_found(fs_err::read(self.factory.pool.dir.join("tags")))?.unwrap_or_default();
+        let branches =
+            [(repo.target.as_str(), target_tip)].into_iter().chain(branch.map(|branch| (branch, commit)));
+        mirror.write_git_dir(&Seed { commit, branch, branches: branches.collect(), tags })?;
+        mirror.exclude(&self.contents.kept, &self.contents.included)
+    }
+
+    /// Fills submodules from the user's own copies of them, as the network may need keys that are hidden.
+    fn fill_submodules(&mut self, git: &Git, within: &Path, commit: &str) -> Result<()> {
+        if git.lookup(&format!("{commit}:.gitmodules"))?.is_none() {
+            return Ok(());
+        }
+        let repo = &self.factory.repo;
+        for entry in git::fields(&git.feed(&["ls-tree", "-r", "-z", commit], &[])?) {
+            let Some(rest) = entry.strip_prefix(b"160000 commit ") else { continue };
+            let (commit, path) =
+                rest.split_at(rest.iter().position(|&byte| byte == b'\t').unwrap_or_default());
+            let (commit, path) =
+                (String::from_utf8_lossy(commit).into_owned(), within.join(git::path(&path[1..])));
+            if repo
+                .shared_settings
+                .get(&format!("submodule.{}.active", path.display()))
+                .is_some_and(|active| active == "false")
+            {
+                continue;
+            }
+            let source = repo.at.root.join(&path);
+            let advice = || {
+                format!(
+                    "your checkout lacks commit {} of the submodule {1}; run `git submodule update --init --recursive` there, \
+                     or `git config submodule.{1}.active false` to go without it",
+                    git::short(&commit),
+                    path.display()
+                )
+            };
+            ensure!(source.join(".git").exists(), advice());
+            let git = Git::discover(&source);
+            git.lookup(&commit)?.with_context(advice)?;
+            let git_dir = git.run(&["rev-parse", "--path-format=absolute", "--git-common-dir"])?.into();
+            let submodule = Submodule { path: path.clone(), git_dir, commit: commit.clone() };
+            let mirror = self.submodule_mirror(&submodule);
+            mirror.check_out(&commit, &self.factory.settings.config.workspace.keep)?;
+            mirror.write_git_dir(&Seed {
+                commit: &commit,
+                branch: None,
+                branches: Vec::new(),
+                tags: Vec::new(),
+            })?;
+            self.contents.submodules.push(submodule);
+            self.fill_submodules(&git, &path, &commit)?;
+        }
+        Ok(())
+    }
+
+    fn copy_included(&mut self, git: &Git) -> Result<()> {
+        let root = &self.factory.repo.at.root;
+        let Some(patterns) = disk::read_text(&root.join(".worktreeinclude"), 1024 * KIB)? else {
+            return Ok(());
+        };
+        let patterns =
+            patterns.lines().map(str::trim_end).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let mut args =
+            ["ls-files", "-z", "--others", "--ignored", "--exclude=/.no-pattern"].map(String::from).to_vec();
+        args.extend(patterns.map(|pattern| format!("--exclude={pattern}")));
+        let checkout = if self.factory.repo.at.jj { self.factory.repo.git() } else { Git::discover(root) };
+        for file in checkout.paths(&args)?.into_iter().filter(|file| root.join(file).is_file()) {
+            let (from, to) = (fs_err::canonicalize(root.join(&file))?, self.tree.join(&file));
+            let tracked = git.lookup(&format!("{}:{}", self.contents.commit, file.display()))?.is_some();
+            // A link on the job's branch must not lead the copy out of the workspace.
+            let linked = file.ancestors().skip(1).any(|folder| self.tree.join(folder).is_symlink());
+            if !tracked && !linked && !root.join(&file).starts_with(self.factory.board.dir()) {
+                fs_err::create_dir_all(to.parent().unwrap_or(&self.tree))?;
+                disk::remove(&to)?;
+                disk::clone_tree(&from, &to, Durability::Volatile)?;
+                self.contents.included.insert(file);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes note of what set-up has written, so that it is not mistaken for the agent's work.
+    pub fn note_setup(&mut self) -> Result<()> {
+        let mirror = self.mirror();
+        let placed = mirror.changed_files(&self.contents.kept)?;
+        self.contents.placed =
+            placed.into_iter().map(|file| (file.clone(), changed_at(&self.tree.join(file)))).collect();
+        mirror.exclude(&self.contents.kept, self.contents.included.iter().chain(self.contents.placed.keys()))
+    }
+
+    /// From here on, whatever is in the workspace is the agent's work, and outlasts a crash.
+    pub fn begin(&mut self, job: &str, run_id: &str, to: Destination) -> Result<()> {
+        let work = Some(Work { to, contents: std::mem::take(&mut self.contents) });
+        self.write_claim(&Claim { job: job.into(), run_id: run_id.into(), work }, Durability::Synced)
+    }
+
+    /// Commits what the agent left, if it was started, and frees the slot. Its processes must be gone.
+    pub fn save(self) -> Result<Saved> {
+        let claim = disk::read_json(&self.factory.pool.claim_path(self.slot))?;
+        self.save_claim(claim.context("the workspace was deleted during the run")?)
+    }
+
+    fn save_claim(&self, claim: Claim) -> Result<Saved> {
+        let saved = claim
+            .work
+            .filter(|_| self.tree.is_dir())
+            .map(|work| self.commit(&claim.run_id, &work))
+            .transpose();
+        let saved = saved.with_context(|| {
+            format!("the work is still in {}, as it could not be committed", self.tree.display())
+        })?;
+        disk::remove(&self.factory.pool.claim_path(self.slot))?;
+        Ok(saved.unwrap_or_default())
+    }
+
+    fn commit(&self, run_id: &str, Work { to, contents }: &Work) -> Result<Saved> {
+        let mut notes = Vec::new();
+        if self.tree.join(".git/index.lock").exists() {
+            notes.push("cleared the index.lock that the run left in its workspace".to_owned());
+        }
+        let mut set_aside = |git: &Git, commit: &str, what: &str| {
+            let name = format!("refs/bop/saved/{run_id}-{}", git::short(commit));
+            notes.push(format!("saved {what} as {name}"));
+            git.run(&["update-ref", &name, commit]).map(drop)
+        };
+        for submodule in
+            contents.submodules.iter().filter(|submodule| self.tree.join(&submodule.path).is_dir())
+        {
+            let mirror = self.submodule_mirror(submodule);
+            let (commit, _) =
+                mirror.snapshot(&[&submodule.commit], &[], &BTreeSet::new(), |_| true, &to.message)?;
+            if commit != submodule.commit {
+                set_aside(
+                    &mirror.git,
+                    &commit,
+                    &format!(
+                        "the changes to the submodule {}, in that repository,",
+                        submodule.path.display()
+                    ),
+                )?;
+            }
+        }
+
+        let mirror = self.mirror();
+        let git = &mirror.git;
+        let is_work =
+            |file: &Path| contents.placed.get(file).is_none_or(|&at| at != changed_at(&self.tree.join(file)));
+        let known = [contents.commit.as_str(), &contents.target_tip];
+        let (commit, others) =
+            mirror.snapshot(&known, &contents.kept, &contents.included, is_work, &to.message)?;
+        for other in others {
+            if !git.contains(&commit, &other)? {
+                set_aside(git, &other, "a branch or stash that the agent left")?;
+            }
+        }
+        let Some(branch) = &to.branch else {
+            if commit != contents.commit {
+                set_aside(git, &commit, "the reviewer's edits, which do not land,")?;
+            }
+            return Ok(Saved { commit: contents.commit.clone(), notes });
+        };
+
+        let tip = git.branch(branch)?;
+        if let Some(tip) = tip.as_ref().filter(|&tip| Some(tip) != to.branch_tip.as_ref()) {
+            // Either this was saved before a crash, or someone has committed to the branch meanwhile.
+            if git.tree_of(tip)? == git.tree_of(&commit)? {
+                return Ok(Saved { commit: tip.clone(), notes });
+            }
+            if let git::Merge::Clean(tree) = git.merge(tip, &commit)? {
+                let merged =
+                    git.commit(&tree, &[tip, &commit], "Merge what was committed during the run\n", false)?;
+                git.move_ref(&branch_ref(branch), Some(tip), &merged, "bop: save")?;
+                return Ok(Saved { commit: merged, notes });
+            }
+        }
+        if tip.as_ref() != Some(&commit) {
+            if let Some(tip) = &tip
+                && !git.contains(&commit, tip)?
+            {
+                set_aside(git, tip, "what was on the branch before, as the run's history leaves it out,")?;
+            }
+
+            mirror.clear_stale_lock(&branch_ref(branch))?;
+            git.move_ref(&branch_ref(branch), tip.as_deref(), &commit, "bop: save")?;
+        }
+        Ok(Saved { commit, notes })
+    }
+}
+
+fn changed_at(file: &Path) -> Option<(i64, i64)> {
+    file.symlink_metadata().ok().map(|file| (file.ctime(), file.ctime_nsec()))
+}

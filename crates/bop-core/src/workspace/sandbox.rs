@@ -1,0 +1,362 @@
+//! Confinement: what a command in a workspace can see and change.
+//!
+//! One list of rules, from the most general path to the most particular, becomes arguments for bubblewrap on
+//! Linux and a profile for `sandbox-exec` on macOS. `docs/promises.md` says what it does not cover.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::{Workspace, environment};
+use crate::format::config;
+use crate::machine::{AgentState, Guarded, Machine};
+use crate::process::{self, Tree};
+
+/// Under the home folder: keys, tokens, and the sockets of the programs that hold them.
+const HIDDEN: [&str; 19] = [
+    ".ssh",
+    ".gnupg",
+    ".netrc",
+    ".git-credentials",
+    ".git-credential-cache",
+    ".cache/git/credential",
+    ".config/git/credentials",
+    ".config/gh",
+    ".config/hub",
+    ".config/glab-cli",
+    ".config/tea",
+    ".docker",
+    ".colima",
+    ".orbstack",
+    ".1password",
+    ".kube",
+    ".cargo/credentials.toml",
+    ".cargo/credentials",
+    ".pypirc",
+];
+
+/// Download caches under the home folder, by the program that fills them. What a tool runs later without
+/// checking it, such as `~/.cargo/bin` or `~/.npm/_npx`, is left out.
+const CACHES: [(&str, &[&str]); 9] = [
+    ("cargo", &[".cargo/registry", ".cargo/git"]),
+    ("npm", &[".npm/_cacache", ".npm/_logs"]),
+    ("pnpm", &[".local/share/pnpm/store", "$CACHE/pnpm"]),
+    ("yarn", &["$CACHE/yarn", ".yarn/berry/cache"]),
+    ("bun", &[".bun/install/cache"]),
+    ("python3", &["$CACHE/pip"]),
+    ("uv", &["$CACHE/uv"]),
+    ("go", &["go/pkg/mod", "go/pkg/sumdb", "$CACHE/go-build"]),
+    ("mvn", &[".m2/repository"]),
+];
+
+/// Folders where programs leave sockets and scratch files. Each command gets empty ones.
+const PRIVATE: [&str; 3] = ["/tmp", "/var/tmp", "/run"];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Confinement {
+    Bubblewrap(PathBuf),
+    SandboxExec,
+    /// The user has turned it off.
+    Off,
+    /// None is to be had. This says why, and what to do.
+    Missing(String),
+}
+
+const BUBBLEWRAP_ARGS: [&str; 12] = [
+    "--ro-bind",
+    "/",
+    "/",
+    "--dev",
+    "/dev",
+    "--proc",
+    "/proc",
+    "--unshare-user",
+    "--unshare-pid",
+    "--cap-drop",
+    "ALL",
+    "--die-with-parent",
+];
+const SANDBOX_EXEC: &str = "/usr/bin/sandbox-exec";
+
+impl Confinement {
+    /// Tries it for real, as being installed does not mean being allowed.
+    pub fn probe(settings: &config::Sandbox) -> Self {
+        if !settings.enabled {
+            return Self::Off;
+        }
+        let (confinement, mut command);
+        if cfg!(target_os = "macos") {
+            (confinement, command) = (Self::SandboxExec, process::command(SANDBOX_EXEC));
+            command.args(["-p", "(version 1)(allow default)"]);
+        } else if let Ok(program) = which::which("bwrap") {
+            (confinement, command) = (Self::Bubblewrap(program.clone()), process::command(program));
+            command.args(BUBBLEWRAP_ARGS);
+        } else {
+            return Self::Missing(
+                "bubblewrap is not installed; install it (`apt install bubblewrap`)".into(),
+            );
+        }
+        let refusal =
+            match process::capture(command.args(["/bin/sh", "-c", ":"]), &[], Duration::from_secs(30)) {
+                Ok(Some(output)) if output.status.success() => return confinement,
+                Ok(Some(output)) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+                Ok(None) => "it hangs".into(),
+                Err(error) => format!("{error:#}"),
+            };
+        Self::Missing(format!(
+            "the sandbox does not work here ({refusal}); allow it unprivileged user namespaces"
+        ))
+    }
+
+    pub fn is_on(&self) -> bool {
+        matches!(self, Self::Bubblewrap(_) | Self::SandboxExec)
+    }
+}
+
+/// What one command needs beyond its workspace.
+#[derive(Debug, Default)]
+pub struct Access {
+    pub writable: Vec<PathBuf>,
+    pub readable: Vec<PathBuf>,
+    pub agent: AgentState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Rule {
+    Private,
+    Hidden,
+    ReadOnly,
+    Writable,
+}
+
+impl Workspace<'_> {
+    /// A command that runs `program` in the workspace, confined if that can be done.
+    pub fn command(&self, machine: &Machine, program: &Path, access: &Access) -> Result<Command> {
+        let factory = self.factory;
+        let mut scratch = self.dir.join("tmp");
+        let mut command = match &factory.confinement {
+            Confinement::Bubblewrap(bubblewrap) => {
+                scratch = "/tmp".into();
+                let empty = self.dir.join("empty");
+                if !empty.exists() {
+                    fs_err::write(&empty, "")?;
+                }
+                let mut command = process::command(bubblewrap);
+                command.args(BUBBLEWRAP_ARGS).args(mounts(&self.rules(machine, program, access)?, &empty));
+                command.arg("--chdir").arg(&self.tree).arg("--").arg(program);
+                command
+            }
+            Confinement::SandboxExec => {
+                fs_err::create_dir_all(&scratch)?;
+                let mut rules = self.rules(machine, program, access)?;
+                rules.push((scratch.clone(), Rule::Writable));
+                let mut command = process::command(SANDBOX_EXEC);
+                command.args(profile(&rules)).arg(program);
+                command
+            }
+            Confinement::Off | Confinement::Missing(_) => {
+                fs_err::create_dir_all(&scratch)?;
+                process::command(program)
+            }
+        };
+        environment::aim(&mut command, &machine.home, &factory.repo.at.root, &self.tree)?;
+        command.env("TMPDIR", scratch).env("BOP_SLOT", self.slot.to_string()).env_remove("BOP_CONFINED");
+        if factory.confinement.is_on() {
+            let exposed = &factory.settings.config.sandbox.expose;
+            for secret in
+                environment::SECRETS.iter().filter(|secret| !exposed.iter().any(|name| name == *secret))
+            {
+                command.env_remove(secret);
+            }
+            command.env("BOP_CONFINED", "1");
+        }
+        Ok(command)
+    }
+
+    /// A [`Self::command`] that runs a line of shell, with all its output going to `log`.
+    pub fn shell(&self, machine: &Machine, line: &str, log: &Path) -> Result<Command> {
+        let mut command = self.command(
+            machine,
+            Path::new("/bin/sh"),
+            &Access { writable: vec![log.to_owned()], ..Access::default() },
+        )?;
+        let log = crate::disk::append_to(log)?;
+        command.args(["-c", line]).stdout(log.try_clone()?).stderr(log);
+        Ok(command)
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Result<Tree> {
+        Tree::spawn(command, matches!(self.factory.confinement, Confinement::Bubblewrap(_)))
+    }
+
+    fn rules(&self, machine: &Machine, program: &Path, access: &Access) -> Result<Vec<(PathBuf, Rule)>> {
+        let (factory, home) = (self.factory, &machine.home);
+        let (repo, settings) = (&factory.repo.at, &factory.settings.config.sandbox);
+        let mut rules = Rules::default();
+        rules.add(
+            Rule::Private,
+            PRIVATE.map(PathBuf::from).into_iter().chain(env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from)),
+        );
+
+        rules.add(Rule::Writable, access.writable.iter().cloned().chain([self.tree.clone()]));
+        for folder in caches(machine).iter().chain(&access.agent.writable) {
+            // With a home folder that cannot be written to, the command goes without, as it would unconfined.
+            if folder.is_dir() || fs_err::create_dir_all(folder).is_ok() {
+                rules.add(Rule::Writable, [folder.clone()]);
+            }
+        }
+        for guarded in &access.agent.guarded {
+            let (Guarded::Folder(path) | Guarded::File(path, _)) = guarded;
+            if rules.of(path) == Some(Rule::Writable) && path.symlink_metadata().is_err() {
+                match guarded {
+                    Guarded::Folder(_) => fs_err::create_dir_all(path)?,
+                    Guarded::File(_, content) => {
+                        fs_err::create_dir_all(path.parent().unwrap_or(home))?;
+                        fs_err::write(path, content)?;
+                    }
+                }
+            }
+        }
+        rules.add(
+            Rule::ReadOnly,
+            access.agent.guarded.iter().map(|(Guarded::Folder(path) | Guarded::File(path, _))| path.clone()),
+        );
+
+        let granted: Vec<_> =
+            settings.writable.iter().map(|path| machine.resolve(&repo.root, path)).collect();
+        rules.add(Rule::Writable, granted.iter().cloned());
+        // What the command needs to read may lie in a private folder.
+        let search_path = env::var_os("PATH").unwrap_or_default();
+        let tools = env::split_paths(&search_path)
+            .flat_map(|bin| [bin.parent().map(Path::to_owned), Some(bin)])
+            .flatten();
+        let programs = [program, &machine.program]
+            .into_iter()
+            .flat_map(|program| program.ancestors().take(2).map(Path::to_owned));
+        let system = ["/etc/resolv.conf", "/run/current-system"].map(PathBuf::from);
+        rules.reveal(
+            [home.clone()]
+                .into_iter()
+                .chain(tools)
+                .chain(programs)
+                .chain(system)
+                .chain(access.readable.iter().cloned()),
+        );
+        // These stay read-only even below a folder that the user made writable.
+        let submodules = self.contents.submodules.iter().map(|submodule| submodule.git_dir.clone());
+        for path in [repo.root.clone(), repo.git_dir.clone(), factory.board.dir().to_owned()]
+            .into_iter()
+            .chain(submodules)
+        {
+            if rules.of(&path).is_some_and(|rule| rule != Rule::ReadOnly) && !granted.contains(&path) {
+                rules.add(Rule::ReadOnly, [path]);
+            }
+        }
+
+        let exposed = settings.expose.iter().map(|name| match env::var_os(name) {
+            Some(value) => PathBuf::from(value),
+            None => machine.resolve(&repo.root, name.as_ref()),
+        });
+        let exposed: Vec<_> = exposed.filter_map(|path| path.canonicalize().ok()).collect();
+        // The repository's config may hold a token in a remote's address.
+        let secrets = HIDDEN.iter().map(|name| home.join(name)).chain([repo.git_dir.join("config")]);
+        let sockets = env::var_os("SSH_AUTH_SOCK").map(PathBuf::from);
+        let secrets = secrets.chain(sockets).filter_map(|path| path.canonicalize().ok());
+        let secrets: Vec<_> =
+            secrets.filter(|path| !exposed.iter().any(|shown| path.starts_with(shown))).collect();
+        rules.add(Rule::Hidden, secrets);
+        rules.add(
+            Rule::ReadOnly,
+            exposed.into_iter().filter(|path| rules.of(path) != Some(Rule::Writable)).collect::<Vec<_>>(),
+        );
+
+        rules.0.sort_by_key(|(path, _)| path.components().count());
+        Ok(rules.0)
+    }
+}
+
+#[derive(Default)]
+struct Rules(Vec<(PathBuf, Rule)>);
+
+impl Rules {
+    /// Adds a rule for those of `paths` that exist.
+    fn add(&mut self, rule: Rule, paths: impl IntoIterator<Item = PathBuf>) {
+        self.0.extend(paths.into_iter().filter_map(|path| Some((path.canonicalize().ok()?, rule))));
+    }
+
+    /// The rule that `path` falls under so far.
+    fn of(&self, path: &Path) -> Option<Rule> {
+        let real = path.ancestors().find_map(|path| path.canonicalize().ok())?;
+        let above = self.0.iter().filter(|(ruled, _)| real.starts_with(ruled));
+        above.max_by_key(|(ruled, _)| ruled.components().count()).map(|(_, rule)| *rule)
+    }
+
+    /// Makes readable those of `paths` that lie inside a private folder.
+    fn reveal(&mut self, paths: impl Iterator<Item = PathBuf>) {
+        for path in paths.filter(|path| path.is_absolute()).filter_map(|path| path.canonicalize().ok()) {
+            if self.of(&path) == Some(Rule::Private) && !self.0.iter().any(|(ruled, _)| *ruled == path) {
+                self.0.push((path, Rule::ReadOnly));
+            }
+        }
+    }
+}
+
+fn caches(machine: &Machine) -> Vec<PathBuf> {
+    let user_cache =
+        if cfg!(target_os = "macos") { machine.home.join("Library/Caches") } else { machine.cache.clone() };
+    let cargo_home = env::var_os("CARGO_HOME").map_or(machine.home.join(".cargo"), PathBuf::from);
+    let place = |folder: &&str| match folder.split_once('/') {
+        Some(("$CACHE", rest)) => user_cache.join(rest),
+        Some((".cargo", rest)) => cargo_home.join(rest),
+        _ => machine.home.join(folder),
+    };
+    CACHES
+        .iter()
+        .filter(|(program, _)| which::which(program).is_ok())
+        .flat_map(|(_, folders)| folders.iter().map(&place))
+        .collect()
+}
+
+fn mounts(rules: &[(PathBuf, Rule)], empty_file: &Path) -> Vec<OsString> {
+    let mount = |(path, rule): &(PathBuf, Rule)| -> Vec<OsString> {
+        match rule {
+            Rule::Private | Rule::Hidden if path.is_dir() => vec!["--tmpfs".into(), path.into()],
+            Rule::Private | Rule::Hidden => vec!["--ro-bind".into(), empty_file.into(), path.into()],
+            Rule::ReadOnly => vec!["--ro-bind".into(), path.into(), path.into()],
+            Rule::Writable => vec!["--bind".into(), path.into(), path.into()],
+        }
+    };
+    rules.iter().flat_map(mount).collect()
+}
+
+/// Arguments for `sandbox-exec`. Later rules win. Paths go in as parameters, so that none needs quoting.
+fn profile(rules: &[(PathBuf, Rule)]) -> Vec<OsString> {
+    let mut profile = String::from(
+        r#"(version 1) (allow default) (deny file-write*) (allow file-write* (subpath "/dev"))
+        (deny signal) (allow signal (target same-sandbox))
+        (deny network-outbound (remote unix-socket))
+        (allow network-outbound (remote unix-socket (path-literal "/private/var/run/mDNSResponder")))"#,
+    );
+    let mut args = Vec::new();
+    for (number, (path, rule)) in rules.iter().enumerate() {
+        let place = format!(r#"(subpath (param "P{number}"))"#);
+        let connect = format!("(allow network-outbound (remote unix-socket {place}))");
+        profile += &match rule {
+            // There are no private mounts, so programs that ignore TMPDIR share the machine's.
+            Rule::Private => format!("\n(allow file-write* {place})"),
+            Rule::Hidden => format!("\n(deny file-read* file-write* {place})"),
+            Rule::ReadOnly => format!("\n(allow file-read* {place}) (deny file-write* {place}) {connect}"),
+            Rule::Writable => format!("\n(allow file-read* file-write* {place}) {connect}"),
+        };
+        let mut parameter = OsString::from(format!("P{number}="));
+        parameter.push(path);
+        args.extend(["-D".into(), parameter]);
+    }
+    args.extend(["-p".into(), profile.into()]);
+    args
+}
