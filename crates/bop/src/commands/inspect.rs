@@ -1,0 +1,194 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bop_core::board::card::Card;
+use bop_core::board::index::Index;
+use bop_core::board::journal::Usage;
+use bop_core::board::{Board, State, job};
+use bop_core::disk::{self, KIB};
+use bop_core::format::meta::Run;
+use bop_core::format::shorten;
+use bop_core::repo::git::short;
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::logs::LOGS;
+use crate::overview::{self, Row};
+use crate::ui::{self, BOLD, DIM, PLAIN, YELLOW, paint};
+use crate::{App, machine};
+
+const LOG_LINES: usize = 15;
+
+/// Show a job: its state, runs, spec, result and the end of its logs
+#[derive(clap::Args)]
+pub struct Args {
+    /// A job's id shows its newest card. The id of a later card shows that card
+    id: String,
+}
+
+#[derive(Serialize)]
+struct Inspection {
+    #[serde(flatten)]
+    row: Row,
+    path: PathBuf,
+    /// As written, with the fields that bop does not know.
+    meta: Option<Box<RawValue>>,
+    spec: String,
+    result: Option<String>,
+    /// The job's cards, first to last, with their runs and what those used.
+    cards: Vec<String>,
+    runs: Vec<Run>,
+    usage: Usage,
+    log_ends: Vec<LogEnd>,
+    #[serde(skip)]
+    card: Card,
+}
+
+#[derive(Serialize)]
+struct LogEnd {
+    file: &'static str,
+    text: String,
+}
+
+impl Args {
+    pub fn run(self, app: &App) -> Result<()> {
+        let inspection = Inspection::read(&app.board()?, &self.id)?;
+        if app.json { ui::json(&inspection) } else { inspection.print() }
+    }
+}
+
+impl Inspection {
+    fn read(board: &Board, id: &str) -> Result<Self> {
+        let (cards, card, row) = loop {
+            let cards = job::cards(board, id)?;
+            let named = cards.iter().find(|card| card.id == id && card.job() != id);
+            let card = named.or(cards.last()).expect("a job has a card").clone();
+            if card.state == State::Merged {
+                break (cards, card.clone(), Row::of_merged(&card));
+            }
+            let index = Index::around(board, &cards)?;
+            // Otherwise it has moved since it was found.
+            if let Some(row) = overview::rows(&index, &machine()?, index.at(&card.dir))?.pop() {
+                break (cards, card, row);
+            }
+        };
+        // A file that cannot be read is shown as the reason why, which is what the user came for.
+        let or_why = |error| format!("{error:#}");
+        let mut log_ends = Vec::new();
+        for file in LOGS {
+            let end = disk::read_tail(&card.logs().join(file), 0, 8 * KIB)
+                .unwrap_or_else(|error| Some(or_why(error)))
+                .unwrap_or_default();
+            let lines: Vec<_> = end.lines().map(|line| shorten(line, 300)).collect();
+            log_ends.extend(
+                (!lines.is_empty()).then(|| LogEnd {
+                    file,
+                    text: lines[lines.len().saturating_sub(LOG_LINES)..].join("\n"),
+                }),
+            );
+        }
+        let runs: Vec<_> = cards.iter().flat_map(|card| card.meta.runs.clone()).collect();
+        Ok(Self {
+            row,
+            path: card.dir.clone(),
+            meta: card.problem.is_none().then(|| RawValue::from_string(card.text.clone())).transpose()?,
+            spec: card.spec().unwrap_or_else(or_why),
+            result: card.result().unwrap_or_else(|error| Some(or_why(error))),
+            cards: cards.iter().map(|card| card.id.clone()).collect(),
+            usage: Usage::of(runs.iter().filter(|run| run.outcome.is_some())),
+            runs,
+            log_ends,
+            card,
+        })
+    }
+
+    fn print(&self) -> Result<()> {
+        let (row, meta) = (&self.row, &self.card.meta);
+        let name = [row.glyph.as_deref(), Some(&row.job)].into_iter().flatten().collect::<Vec<_>>().join(" ");
+        ui::say(ui::columns(
+            "",
+            &[vec![
+                (BOLD, name),
+                (ui::style_of(row.state), row.state.to_string()),
+                (PLAIN, row.title.clone()),
+            ]],
+        ))?;
+        if let Some(reason) = &row.reason {
+            ui::say(paint(if row.needs_user { YELLOW } else { DIM }, reason))?;
+        }
+        let stages = meta
+            .chain()
+            .into_iter()
+            .map(|stage| if stage == row.stage { format!("[{stage}]") } else { stage.to_owned() });
+        let facts = [
+            ("stages", stages.collect::<Vec<_>>().join(" → ")),
+            ("team", row.team.clone().unwrap_or_default()),
+            ("labels", row.labels.join(", ")),
+            ("after", meta.depends_on.join(", ")),
+            ("checks", meta.acceptance_criteria.join("; ")),
+            ("flaky", meta.flaky_checks.join("; ")),
+            (
+                "reworks",
+                if meta.reworks > 0 {
+                    format!("{} of {}", meta.reworks, meta.max_reworks)
+                } else {
+                    String::new()
+                },
+            ),
+            ("dealt", meta.dealt.join(", ")),
+            ("branch", if row.state == State::Merged { String::new() } else { self.card.branch() }),
+            ("landed", meta.landed_commit.as_deref().map(short).unwrap_or_default().to_owned()),
+            ("used", if self.usage.runs > 0 { ui::usage(&self.usage) } else { String::new() }),
+            ("folder", self.path.display().to_string()),
+        ];
+        let facts = facts
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(name, value)| vec![(DIM, name.to_owned()), (PLAIN, value)]);
+        ui::say(format!("\n{}", ui::columns("", &facts.collect::<Vec<_>>())))?;
+
+        if !self.runs.is_empty() {
+            ui::say(format!(
+                "\n{}\n{}",
+                paint(BOLD, "Runs"),
+                ui::columns("  ", &self.runs.iter().map(run_line).collect::<Result<Vec<_>>>()?)
+            ))?;
+        }
+        let spec =
+            Some(self.spec.as_str()).filter(|spec| !spec.trim().is_empty()).or(meta.description.as_deref());
+        let texts = [("Spec".to_owned(), spec), ("Result".to_owned(), self.result.as_deref())];
+        let logs = self.log_ends.iter().map(|end| (format!("End of {}", end.file), Some(end.text.as_str())));
+        for (heading, text) in texts.into_iter().chain(logs) {
+            if let Some(text) = text.map(str::trim).filter(|text| !text.is_empty()) {
+                ui::say(format!(
+                    "\n{}\n  {}",
+                    paint(BOLD, &heading),
+                    ui::clean(&shorten(text, 8000)).replace('\n', "\n  ")
+                ))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn run_line(run: &Run) -> Result<Vec<(anstyle::Style, String)>> {
+    let outcome = serde_json::to_value(run.outcome)?.as_str().unwrap_or("running").replace('_', " ");
+    let took = run.started_at.map(|started| {
+        ui::duration(run.ended_at.unwrap_or_else(bop_core::format::now).duration_since(started))
+    });
+    Ok(vec![
+        (PLAIN, run.stage.clone()),
+        (
+            PLAIN,
+            [Some(run.provider.as_str()), run.model.as_deref()]
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(" "),
+        ),
+        (PLAIN, outcome),
+        (DIM, took.unwrap_or_default()),
+        (DIM, run.outcome.map(|_| ui::usage(&Usage::of([run]))).unwrap_or_default()),
+        (YELLOW, shorten(run.reason.as_deref().unwrap_or_default(), 100)),
+    ])
+}

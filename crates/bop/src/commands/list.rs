@@ -1,0 +1,73 @@
+use anyhow::Result;
+use bop_core::board::State;
+use bop_core::board::card::Card;
+use bop_core::board::index::Index;
+use bop_core::repo::git::short;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::overview::{self, Row};
+use crate::ui::{self, BOLD, DIM, PLAIN};
+use crate::{App, machine};
+
+/// List jobs, one to a line
+///
+/// With --json there is an entry for each card, and `job` says which belong together.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only those in this state; may be repeated
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(State::ALL.map(State::name)).try_map(|name| State::named(&name).ok_or("unknown state")))]
+    state: Vec<State>,
+    /// Only this team's
+    #[arg(long, value_name = "NAME")]
+    team: Option<String>,
+    /// Only those with this label
+    #[arg(long, value_name = "NAME")]
+    label: Option<String>,
+}
+
+impl Args {
+    pub fn run(self, app: &App) -> Result<()> {
+        let board = app.board()?;
+        let in_state = |state| self.state.is_empty() || self.state.contains(&state);
+        let is_wanted = |card: &Card| {
+            let has = |wanted: &String| {
+                card.meta.labels.iter().any(|label| label.name().to_lowercase() == wanted.to_lowercase())
+            };
+            in_state(card.state)
+                && (self.team.is_none() || self.team == card.team)
+                && self.label.as_ref().is_none_or(has)
+        };
+        let index = Index::read(&board)?;
+        let mut rows = overview::rows(&index, &machine()?, index.all().filter(|card| is_wanted(card)))?;
+        if in_state(State::Merged) {
+            let mut merged = Vec::new();
+            board.each_card(&[State::Merged], |card| {
+                merged.extend(is_wanted(&card).then(|| Row::of_merged(&card)))
+            })?;
+            merged.sort_by(|a, b| (b.started_at, &a.id).cmp(&(a.started_at, &b.id)));
+            rows.extend(merged);
+        }
+        if app.json {
+            return ui::json(&rows);
+        }
+        let line = |row: &Row| {
+            let note = row
+                .landed_commit
+                .as_deref()
+                .map(short)
+                .into_iter()
+                .chain(row.reason.as_deref())
+                .collect::<Vec<_>>();
+            vec![
+                (BOLD, row.job.clone()),
+                (ui::style_of(row.state), row.state.to_string()),
+                (DIM, row.team.clone().unwrap_or_default()),
+                (DIM, row.stage.clone()),
+                (PLAIN, bop_core::format::shorten(&row.title, 48)),
+                (DIM, note.join(", ")),
+            ]
+        };
+        let lines: Vec<_> = rows.iter().filter(|row| row.is_latest).map(line).collect();
+        ui::say(if lines.is_empty() { "No jobs.".into() } else { ui::columns("", &lines) })
+    }
+}

@@ -1,0 +1,70 @@
+//! The commands. Each has an `Args`, whose doc comment is its help, and a `run`.
+
+mod demo;
+mod diff;
+mod import;
+mod init;
+mod inspect;
+mod list;
+mod logs;
+mod new;
+mod run;
+mod service;
+mod status;
+mod steer;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::{App, adapter};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Init(init::Args),
+    New(new::Args),
+    Import(import::Args),
+    Run(run::Args),
+    Demo(demo::Args),
+    Status(status::Args),
+    List(list::Args),
+    Inspect(inspect::Args),
+    Logs(logs::Args),
+    Diff(diff::Args),
+    Edit(steer::Edit),
+    Approve(steer::Approve),
+    Retry(steer::Retry),
+    Kill(steer::Kill),
+    Dispatcher(service::Dispatcher),
+    MergeGate(service::MergeGate),
+    Adapter(adapter::Args),
+    /// Sees one run through. The dispatcher starts it
+    #[command(hide = true)]
+    Runner,
+}
+
+impl Command {
+    pub fn run(self, app: &App) -> Result<ExitCode> {
+        match self {
+            Self::Run(args) => return args.run(app),
+            Self::Adapter(args) => return adapter::run(args),
+            Self::Init(args) => args.run(app),
+            Self::New(args) => args.run(app),
+            Self::Import(args) => args.run(app),
+            Self::Demo(args) => args.run(app),
+            Self::Status(args) => args.run(app),
+            Self::List(args) => args.run(app),
+            Self::Inspect(args) => args.run(app),
+            Self::Logs(args) => args.run(app),
+            Self::Diff(args) => args.run(app),
+            Self::Edit(args) => args.run(app),
+            Self::Approve(args) => args.run(app),
+            Self::Retry(args) => args.run(app),
+            Self::Kill(args) => args.run(app),
+            Self::Dispatcher(args) => args.run(app),
+            Self::MergeGate(args) => args.run(app),
+            Self::Runner => service::runner(),
+        }
+        .map(|()| ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,172 @@
+mod progress;
+
+use std::num::NonZeroUsize;
+use std::process::{ChildStdin, ExitCode, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+use std::{io, thread};
+
+use anyhow::{Result, bail, ensure};
+use bop_core::board::Board;
+use bop_core::board::service::Service;
+use bop_core::board::watch::Watch;
+use bop_core::dispatch::providers::Rests;
+use bop_core::factory::Factory;
+use bop_core::format::names;
+use bop_core::machine::Machine;
+use bop_core::process;
+
+use self::progress::Progress;
+use super::{init, new};
+use crate::{App, machine, ui};
+
+const TICK: Duration = Duration::from_millis(500);
+/// No event says that a service has finished starting.
+const STARTING_TICK: Duration = Duration::from_millis(5);
+
+/// Work through the board until nothing more can move
+///
+/// Starts the dispatcher and the merge gate, or watches those that are running, and waits out any cooldown.
+/// It ends with what landed, what failed and what needs you, and exits with 1 if a job failed. Ctrl-C leaves
+/// running agents to finish.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Something to get done, which is dealt as a card first. In a repository with no board, one is made
+    goal: Option<String>,
+    /// The template of the goal's card
+    #[arg(long, value_name = "NAME", default_value = "implement", requires = "goal")]
+    template: String,
+    #[command(flatten)]
+    options: new::Options,
+    /// How many agents may run at once [default: max_workers in config.toml]
+    #[arg(long, value_name = "N")]
+    max_workers: Option<NonZeroUsize>,
+}
+
+impl Args {
+    pub fn run(self, app: &App) -> Result<ExitCode> {
+        ensure!(
+            self.goal.is_some() || self.options == new::Options::default(),
+            "--check, --after, --provider and --team are for a goal's card; give a goal too"
+        );
+        ensure!(
+            self.goal.as_ref().is_none_or(|goal| !goal.trim().is_empty()),
+            "the goal is empty; say what you want done"
+        );
+        let board = if self.goal.is_some() && app.find_board()?.is_none() {
+            let (board, _) = init::create(app)?;
+            (!app.json).then(|| init::describe(&board).and_then(|()| ui::say(""))).transpose()?;
+            board
+        } else {
+            app.board()?
+        };
+        let machine = machine()?;
+        let mut factory = Factory::open(&board, &machine)?;
+        let mut progress = Progress::new(&board, app.json)?;
+        if let Some(goal) = &self.goal {
+            let stem = Some(names::slug(goal)).filter(|slug| !slug.is_empty()).unwrap_or("goal".into());
+            let card = new::deal(&board, &self.template, &board.free_id(&stem)?, Some(goal), self.options)?;
+            progress.line(&card.id, ui::PLAIN, "dealt")?;
+        }
+        Rests::change(&board, Rests::user_is_back)?;
+
+        let mut watch = Watch::start(&board)?;
+        let mut services = Service::ALL.map(|service| Supervised {
+            service,
+            max_workers: self.max_workers,
+            started: false,
+            child: None,
+        });
+        let mut follow = || -> Result<()> {
+            while !watch.stopping {
+                // What the services wait out, they also report.
+                factory.settings = board.settings().unwrap_or(factory.settings.clone());
+                // A gate that found no dispatcher would take the board for drained.
+                let mut may_start = true;
+                for supervised in &mut services {
+                    may_start &= supervised.keep_running(&factory, &machine, &watch, may_start)?;
+                }
+                progress.update(&watch.index)?;
+                let has_work = |index: &_| {
+                    Ok(factory.has_work(Service::Dispatcher, &machine, index)?
+                        || factory.has_work(Service::MergeGate, &machine, index)?)
+                };
+                if services.iter().all(|supervised| supervised.child.is_none())
+                    && watch.confirm(|index| has_work(index).map(|work: bool| !work))?
+                {
+                    break;
+                }
+                watch.wait(Some(if may_start { TICK } else { STARTING_TICK }))?;
+            }
+            Ok(())
+        };
+        let followed = follow();
+        services.iter_mut().try_for_each(|supervised| supervised.stop(&board))?;
+        followed?;
+        watch.rescan()?;
+        progress.finish(&watch.index, &machine, watch.stopping)
+    }
+}
+
+/// A service that this command runs unless another process does.
+struct Supervised {
+    service: Service,
+    max_workers: Option<NonZeroUsize>,
+    started: bool,
+    /// The service stops when its standard input closes, so it never outlives this process.
+    child: Option<(ChildStdin, Receiver<io::Result<ExitStatus>>)>,
+}
+
+impl Supervised {
+    /// Starts the service if it is wanted and nobody runs it. Returns whether it is past starting up.
+    fn keep_running(
+        &mut self,
+        factory: &Factory,
+        machine: &Machine,
+        watch: &Watch,
+        may_start: bool,
+    ) -> Result<bool> {
+        let (service, board) = (self.service, &factory.board);
+        if let Some(status) = self.child.as_ref().and_then(|(_, exit)| exit.try_recv().ok()) {
+            self.child = None;
+            self.judge(board, status?)?;
+        }
+        if service.owner(board)?.is_some() {
+            self.started = true;
+            return Ok(true);
+        }
+        // Each gets one start whatever the board says, as what held a job up may have passed.
+        if self.child.is_none()
+            && may_start
+            && (!self.started || factory.has_work(service, machine, &watch.index)?)
+        {
+            let mut command = process::command(&machine.program);
+            command.args([service.name(), "--drain", "--attached", "--cards-dir"]).arg(board.dir());
+            command.args(
+                self.max_workers
+                    .filter(|_| service == Service::Dispatcher)
+                    .map(|workers| format!("--max-workers={workers}")),
+            );
+            let mut child = process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::null()))?;
+            let (stdin, waker, (exited, exit)) =
+                (child.stdin.take().expect("it is piped"), watch.waker(), mpsc::channel());
+            thread::spawn(move || exited.send(child.wait()).is_ok() && waker.wake());
+            (self.child, self.started) = (Some((stdin, exit)), true);
+        }
+        Ok(self.child.is_none())
+    }
+
+    /// One that was killed is started again, and one that lost a race for its lock is not needed.
+    fn judge(&self, board: &Board, status: ExitStatus) -> Result<()> {
+        if status.code().is_some_and(|code| code != 0) && self.service.owner(board)?.is_none() {
+            bail!("the {} stopped on the error above", self.service);
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self, board: &Board) -> Result<()> {
+        let Some((stdin, exit)) = self.child.take() else { return Ok(()) };
+        drop(stdin);
+        self.judge(board, exit.recv()??)
+    }
+}

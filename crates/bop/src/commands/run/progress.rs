@@ -1,0 +1,259 @@
+//! What `bop run` shows: a line for each thing that happens, the agents at work, and a closing report.
+
+use std::collections::{HashMap, HashSet};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anstyle::Style;
+use anyhow::Result;
+use bop_core::board::card::Card;
+use bop_core::board::index::Index;
+use bop_core::board::journal::{self, Event, Usage};
+use bop_core::board::{Board, State};
+use bop_core::dispatch::providers::Rests;
+use bop_core::format::meta::{Outcome, Run};
+use bop_core::format::{self, shorten};
+use bop_core::machine::Machine;
+use bop_core::repo::git::short;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use jiff::{Timestamp, ZonedDateTime};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::commands::status::section;
+use crate::overview::{self, Row};
+use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
+
+/// A busy board changes faster than anyone reads.
+const REFRESH: Duration = Duration::from_millis(100);
+const MAX_AGENTS_SHOWN: usize = 12;
+const EXIT_INTERRUPTED: u8 = 130;
+
+#[derive(Serialize)]
+struct Landed {
+    id: String,
+    title: String,
+    commit: Option<String>,
+    unchecked: bool,
+}
+
+pub struct Progress {
+    board: Board,
+    json: bool,
+    began: Timestamp,
+    refreshed: Instant,
+    journal: journal::Reader,
+    /// The live lines below the others. They are hidden when the output is no terminal.
+    footer: ProgressBar,
+    /// The cooldowns that have been told of.
+    said: HashSet<String>,
+    name_width: usize,
+    runs: HashMap<String, Run>,
+    landed: Vec<Landed>,
+    failed: HashSet<String>,
+}
+
+impl Progress {
+    pub fn new(board: &Board, json: bool) -> Result<Self> {
+        let mut journal = journal::Reader::new(board, ZonedDateTime::now().date());
+        journal.read(drop)?;
+        let target = if json { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stdout() };
+        let footer =
+            ProgressBar::with_draw_target(None, target).with_style(ProgressStyle::with_template("{msg}")?);
+        Ok(Self {
+            board: board.clone(),
+            json,
+            began: format::now(),
+            refreshed: Instant::now() - REFRESH,
+            journal,
+            footer,
+            said: HashSet::new(),
+            name_width: 0,
+            runs: HashMap::new(),
+            landed: Vec::new(),
+            failed: HashSet::new(),
+        })
+    }
+
+    pub fn line(&self, job: &str, style: Style, text: &str) -> Result<()> {
+        let name = format!("{job:<0$}", self.name_width);
+        let line = ui::columns("", &[vec![(DIM, ui::clock()), (BOLD, name), (style, text.to_owned())]]);
+        if self.json { Ok(()) } else { self.footer.suspend(|| ui::say(line)) }
+    }
+
+    pub fn update(&mut self, index: &Index) -> Result<()> {
+        if self.refreshed.elapsed() < REFRESH {
+            return Ok(());
+        }
+        self.refreshed = Instant::now();
+        if self.name_width == 0 {
+            self.name_width = index.all().map(|card| card.job().chars().count()).max().unwrap_or(0).min(28);
+        }
+        self.read_journal()?;
+        for rest in Rests::read(&self.board).current().filter(|rest| !rest.needs_user) {
+            if self.said.insert(rest.describe()) {
+                self.line("", YELLOW, &rest.describe())?;
+            }
+        }
+        if !self.footer.is_hidden() {
+            self.footer.set_message(self.agents_at_work(index));
+        }
+        Ok(())
+    }
+
+    fn read_journal(&mut self) -> Result<()> {
+        let mut events = Vec::new();
+        self.journal.read(|entry| events.push(entry.event))?;
+        if self.journal.day != ZonedDateTime::now().date() {
+            self.journal = journal::Reader::new(&self.board, ZonedDateTime::now().date());
+            self.journal.read(|entry| events.push(entry.event))?;
+        }
+        for event in events {
+            match event {
+                Event::GateDecided { .. } => {}
+                Event::RunStarted { id, run, .. } => {
+                    self.line(&id, CYAN, &format!("{} started, with {}", run.stage, run.provider))?
+                }
+                Event::RunEnded { id, run, .. } => {
+                    let took = run
+                        .started_at
+                        .zip(run.ended_at)
+                        .map(|(started, ended)| ui::duration(ended.duration_since(started)));
+                    let (stage, provider, reason) =
+                        (&run.stage, &run.provider, run.reason.as_deref().unwrap_or_default());
+                    match run.outcome {
+                        Some(Outcome::Success) => self.line(
+                            &id,
+                            PLAIN,
+                            format!("{stage} done by {provider} in {} {reason}", took.unwrap_or_default())
+                                .trim_end(),
+                        )?,
+                        Some(Outcome::RateLimited) => {
+                            self.line(&id, YELLOW, &format!("{provider} cannot serve: {reason}"))?
+                        }
+                        Some(Outcome::Interrupted | Outcome::Died) => {
+                            self.line(&id, YELLOW, &format!("{stage} was cut short: {reason}"))?
+                        }
+                        _ => {}
+                    }
+                    self.runs.insert(run.run_id.clone(), run);
+                }
+                Event::Rework { id, reason } => self.line(&id, YELLOW, &format!("sent back: {reason}"))?,
+                Event::NeedsUser { id, reason } => self.line(&id.unwrap_or_default(), YELLOW, &reason)?,
+                Event::Failed { id, reason } => {
+                    self.line(&id, RED, &format!("failed: {reason}"))?;
+                    self.failed.insert(id);
+                }
+                Event::Merged { id, title, commit, unchecked } => {
+                    self.line(
+                        &id,
+                        GREEN,
+                        &commit.as_ref().map_or("delivered its result".into(), |commit| {
+                            format!("landed as {}", short(commit))
+                        }),
+                    )?;
+                    self.landed.push(Landed { id, title, commit, unchecked });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn agents_at_work(&self, index: &Index) -> String {
+        let agent = |card: &Card| {
+            let run = card.meta.runs.last();
+            let since = run
+                .and_then(|run| run.started_at)
+                .map(|started| ui::duration(format::now().duration_since(started)));
+            let provider = run.map(|run| run.provider.clone());
+            vec![
+                (CYAN, format!("▸ {}", shorten(card.job(), 40))),
+                (PLAIN, card.meta.stage().into()),
+                (DIM, provider.unwrap_or_default()),
+                (DIM, since.unwrap_or_default()),
+            ]
+        };
+        let agents =
+            ui::columns("", &Vec::from_iter(index.cards(State::Running).take(MAX_AGENTS_SHOWN).map(agent)));
+        let at_gate = index.cards(State::Done).filter(|card| card.meta.next.is_none()).count();
+        let (waiting, running) = (index.cards(State::Pending).len(), index.cards(State::Running).len());
+        let tally = format!(
+            "{waiting} waiting, {running} running, {at_gate} at the gate, {} landed, {} failed",
+            self.landed.len(),
+            self.failed.len()
+        );
+        let text = format!("\n{agents}{}{}", if agents.is_empty() { "" } else { "\n" }, paint(DIM, &tally));
+        let has_colour = anstream::AutoStream::choice(&std::io::stdout()) != anstream::ColorChoice::Never;
+        if has_colour { text } else { ui::clean(&text) }
+    }
+
+    /// Reports on the run, and returns its exit code.
+    pub fn finish(mut self, index: &Index, machine: &Machine, interrupted: bool) -> Result<ExitCode> {
+        self.read_journal()?;
+        self.footer.finish_and_clear();
+        let rows = overview::rows(index, machine, overview::live_jobs(index))?;
+        let select =
+            |wanted: &dyn Fn(&Row) -> bool| rows.iter().filter(|row| wanted(row)).collect::<Vec<_>>();
+        let failed = select(&|row| row.state == State::Failed && self.failed.contains(&row.job));
+        let needs_user =
+            select(&|row| row.needs_user && !(row.state == State::Failed && self.failed.contains(&row.job)));
+        let running = select(&|row| !row.needs_user && row.state == State::Running);
+        let waiting = select(&|row| !row.needs_user && row.state != State::Running);
+        let usage = Usage::of(self.runs.values());
+        let code = if interrupted { EXIT_INTERRUPTED } else { u8::from(!failed.is_empty()) };
+        if self.json {
+            let report = json!({ "landed": self.landed, "failed": failed, "needs_user": needs_user, "running": running, "waiting": waiting, "usage": usage });
+            return ui::json(&report).map(|()| code.into());
+        }
+
+        if !self.landed.is_empty() {
+            let line = |landed: &Landed| {
+                let note = if landed.unchecked { "unchecked: it had no checks" } else { "" };
+                let commit = landed.commit.as_deref().map_or("no commit", short);
+                vec![
+                    (GREEN, landed.id.clone()),
+                    (DIM, commit.into()),
+                    (PLAIN, landed.title.clone()),
+                    (YELLOW, note.into()),
+                ]
+            };
+            ui::say(format!(
+                "\n{}\n{}",
+                paint(BOLD, "Landed"),
+                ui::columns("  ", &Vec::from_iter(self.landed.iter().map(line)))
+            ))?;
+        }
+        let print =
+            |heading, style, rows: &[&Row]| section(heading, style, rows.iter().map(|&row| (row, None)));
+        print("Failed", RED, &failed)?;
+        if let Some(id) = failed.first().map(|row| ui::typed(&row.job)) {
+            ui::say(paint(
+                DIM,
+                &format!("  `bop inspect {id}` shows more, and `bop retry {id}` tries again."),
+            ))?;
+        }
+        print("Needs you", YELLOW, &needs_user)?;
+        print("Waiting", PLAIN, &waiting)?;
+        print("Still running", CYAN, &running)?;
+        if let Some(id) = running.first().map(|row| ui::typed(&row.job)) {
+            ui::say(paint(DIM, &format!("  Agents go on in the background. `bop kill {id}` stops one.")))?;
+        }
+        let took = ui::duration(format::now().duration_since(self.began));
+        let spent = if usage.runs == 0 {
+            String::new()
+        } else {
+            format!(" {}, {}.", ui::count(usage.runs as usize, "run"), ui::usage(&usage))
+        };
+        ui::say(match (self.landed.len(), failed.len()) {
+            _ if interrupted => {
+                format!("\nStopped after {took}. `bop run` picks up where this left off.{spent}")
+            }
+            (0, 0) if rows.is_empty() => "Nothing to do. Give a goal: bop run \"what you want done\"".into(),
+            (landed, failed) => format!(
+                "\n{landed} landed, {failed} failed, {} waiting, in {took}.{spent}",
+                needs_user.len() + waiting.len()
+            ),
+        })?;
+        Ok(code.into())
+    }
+}

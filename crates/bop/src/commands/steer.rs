@@ -1,0 +1,155 @@
+//! The commands with which the user steps in on one job.
+
+use std::env;
+
+use anyhow::{Result, bail, ensure};
+use bop_core::board::card::{Card, MAX_SPEC_BYTES};
+use bop_core::board::service::Service;
+use bop_core::board::{Board, State, job};
+use bop_core::disk::{self, Durability};
+use bop_core::repo::git::short;
+use bop_core::{dispatch, gate, process};
+use serde_json::json;
+
+use crate::{App, ui};
+
+/// Says what became of a card and, if the service that takes it from here is off, how to start it.
+fn report(app: &App, board: &Board, card: &Card, text: &str, next: Option<Service>) -> Result<()> {
+    if app.json {
+        let meta = &card.meta;
+        let fields = json!({ "id": card.id, "job": card.job(), "state": card.state, "reason": meta.failure_reason, "approved_commit": meta.approved_commit });
+        return ui::json(&fields);
+    }
+    let is_off = next.map(|service| service.owner(board)).transpose()?.is_some_and(|owner| owner.is_none());
+    ui::say(format!("{}{}", ui::clean(text), if is_off { "\nNext: bop run" } else { "" }))
+}
+
+/// Let a job that is held at the gate land, at the commit that its branch is at now
+#[derive(clap::Args)]
+pub struct Approve {
+    /// The job's id
+    id: String,
+}
+
+impl Approve {
+    pub fn run(self, app: &App) -> Result<()> {
+        let factory = app.factory()?;
+        let card = gate::approve(&factory, &self.id)?;
+        let text = format!(
+            "Approved {} at {}.",
+            card.job(),
+            short(card.meta.approved_commit.as_deref().unwrap_or_default())
+        );
+        report(app, &factory.board, &card, &text, Some(Service::MergeGate))
+    }
+}
+
+/// Stop a job, with all of its agent's processes. Its work so far is kept on its branch
+#[derive(clap::Args)]
+pub struct Kill {
+    /// The job's id
+    id: String,
+}
+
+impl Kill {
+    pub fn run(self, app: &App) -> Result<()> {
+        let board = app.board()?;
+        let card = dispatch::kill(&board, &crate::machine()?, &self.id)?;
+        let text = format!(
+            "{} is stopped, and is in failed/. `bop retry {}` goes on from its work so far.",
+            card.job(),
+            ui::typed(card.job())
+        );
+        report(app, &board, &card, &text, None)
+    }
+}
+
+/// Run a failed job again, from the work on its branch
+///
+/// A job that a review or the gate rejected goes back to its implement stage, with the findings.
+#[derive(clap::Args)]
+pub struct Retry {
+    /// The job's id
+    id: String,
+}
+
+impl Retry {
+    pub fn run(self, app: &App) -> Result<()> {
+        let board = app.board()?;
+        let card = dispatch::retry(&board, &self.id)?;
+        let (text, next) = match card.state {
+            State::Pending => (
+                format!("{} is pending, for its {} stage.", card.job(), card.meta.stage()),
+                Some(Service::Dispatcher),
+            ),
+            State::Done => (
+                format!("{} is at the gate, which will look at it again.", card.job()),
+                Some(Service::MergeGate),
+            ),
+            state => (format!("{} is {state} already.", card.job()), None),
+        };
+        report(app, &board, &card, &text, next)
+    }
+}
+
+/// Open a job's spec in $VISUAL or $EDITOR
+#[derive(clap::Args)]
+pub struct Edit {
+    /// The job's id
+    id: String,
+}
+
+impl Edit {
+    pub fn run(self, app: &App) -> Result<()> {
+        let board = app.board()?;
+        let card = job::live_card(&board, &self.id)?;
+        ensure!(
+            card.state != State::Merged,
+            "{} has merged already; deal a new card for more work",
+            card.job()
+        );
+        card.problem.iter().try_for_each(|problem| bail!("{problem}"))?;
+        // The card can move while the editor is open, and must not start on a draft, so a copy is edited.
+        let before = disk::if_found(fs_err::read(card.dir.join("spec.md")))?.unwrap_or_default();
+        let mut folder = tempfile::Builder::new().prefix("bop-edit-").tempdir()?;
+        let copy = folder.path().join("spec.md");
+        fs_err::write(&copy, &before)?;
+        let editor = ["VISUAL", "EDITOR"]
+            .iter()
+            .find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()))
+            .unwrap_or("vi".into());
+        let status = process::in_foreground("/bin/sh")
+            .args(["-c", &format!("{editor} \"$1\""), "sh"])
+            .arg(&copy)
+            .status()?;
+        let after = fs_err::read(&copy)?;
+        let save = || {
+            ensure!(status.success(), "`{editor}` {}; set EDITOR to your editor", process::describe(status));
+            disk::read_text(&copy, MAX_SPEC_BYTES)?;
+            let card = job::lock_live_card(&board, &self.id)?;
+            if after != before {
+                disk::write(&card.dir.join("spec.md"), &after, Durability::Synced)?;
+            }
+            Ok(Card::clone(&card))
+        };
+        let card = match save() {
+            Err(error) if after != before => {
+                folder.disable_cleanup(true);
+                bail!("{error:#}; your text is kept in {}", copy.display());
+            }
+            card => card?,
+        };
+        let text = match card.state {
+            _ if after == before => "The spec is unchanged.",
+            State::Running => "Saved. The agent that is running has the old spec; later runs get this one.",
+            _ => "Saved.",
+        };
+        report(
+            app,
+            &board,
+            &card,
+            text,
+            (card.state == State::Pending && after != before).then_some(Service::Dispatcher),
+        )
+    }
+}

@@ -1,0 +1,145 @@
+//! The board as the user thinks of it: jobs, and why each is where it is. Every view starts here.
+
+use anyhow::Result;
+use bop_core::board::card::Card;
+use bop_core::board::index::Index;
+use bop_core::board::journal::{Today, Usage};
+use bop_core::board::service::Service;
+use bop_core::board::{State, job};
+use bop_core::dispatch::lease;
+use bop_core::dispatch::plan::{Plan, Planner, Until};
+use bop_core::factory::Factory;
+use bop_core::gate;
+use bop_core::machine::Machine;
+use jiff::Timestamp;
+use serde::Serialize;
+
+/// One card, as `list` and `status` print it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Row {
+    pub id: String,
+    pub state: State,
+    /// Why the card is not moving, or why it failed.
+    pub reason: Option<String>,
+    pub needs_user: bool,
+    pub job: String,
+    pub team: Option<String>,
+    pub stage: String,
+    pub title: String,
+    pub glyph: Option<String>,
+    pub labels: Vec<String>,
+    /// Of the card's last run.
+    pub provider: Option<String>,
+    pub started_at: Option<Timestamp>,
+    pub landed_commit: Option<String>,
+    pub unchecked: bool,
+    /// Whether no card follows this one, so that it stands for its job.
+    #[serde(skip)]
+    pub is_latest: bool,
+}
+
+/// A reason, and whether it takes the user to remove it.
+type Reason = Option<(String, bool)>;
+
+impl Row {
+    fn new(card: &Card, reason: Reason) -> Self {
+        let (meta, run) = (&card.meta, card.meta.runs.last());
+        let reason = card.problem.clone().map(|problem| (problem, card.state != State::Merged)).or(reason);
+        Self {
+            id: card.id.clone(),
+            state: card.state,
+            needs_user: reason.as_ref().is_some_and(|(_, needs_user)| *needs_user),
+            reason: reason.map(|(reason, _)| reason),
+            job: card.job().to_owned(),
+            team: card.team.clone(),
+            stage: meta.stage().to_owned(),
+            title: job::title(card),
+            glyph: meta.glyph.clone(),
+            labels: meta.labels.iter().map(|label| label.name().to_owned()).collect(),
+            provider: run.map(|run| run.provider.clone()),
+            started_at: run.and_then(|run| run.started_at),
+            landed_commit: meta.landed_commit.clone(),
+            unchecked: meta.unchecked,
+            is_latest: meta.next.is_none(),
+        }
+    }
+
+    pub fn of_merged(card: &Card) -> Self {
+        Self::new(card, card.meta.unchecked.then(|| ("unchecked: it had no checks".into(), false)))
+    }
+}
+
+/// Rows for `cards`, which are in `index`.
+pub fn rows<'a>(
+    index: &'a Index,
+    machine: &Machine,
+    cards: impl IntoIterator<Item = &'a Card>,
+) -> Result<Vec<Row>> {
+    let cards: Vec<_> = cards.into_iter().collect();
+    let board = &index.board;
+    // Opening the repository costs more than all the rest, and only cards that wait need it.
+    let waits = cards.iter().any(|card| matches!(card.state, State::Pending | State::Done));
+    let factory = waits.then(|| Factory::open(board, machine));
+    let trouble =
+        factory.as_ref().and_then(|factory| factory.as_ref().err()).map(|error| format!("{error:#}"));
+    let factory = factory.and_then(Result::ok);
+    let mut planner = factory
+        .as_ref()
+        .map(|factory| Planner::new(factory, machine, index, &mut Today::new(board)))
+        .transpose()?;
+    let [dispatcher, merge_gate] = Service::ALL.map(|service| service.owner(board));
+    let (dispatching, gating) = (dispatcher?.is_some(), merge_gate?.is_some());
+    let turn = |on: bool, busy: &str, service: Service| match on {
+        true => Some((busy.to_owned(), false)),
+        false => {
+            Some((format!("waiting for the {service}, which is not running; `bop run` starts it"), false))
+        }
+    };
+
+    let mut rows = Vec::new();
+    for card in cards {
+        let successor = index.successor(card).filter(|_| card.state == State::Done);
+        let reason = match card.state {
+            State::Failed => {
+                Some((card.meta.failure_reason.clone().unwrap_or("no reason was recorded".into()), true))
+            }
+            State::Running if lease::live(card)?.is_some() => None,
+            State::Running if dispatching => {
+                Some(("its runner is gone; its work is being saved".into(), false))
+            }
+            State::Running => {
+                Some(("its runner is gone; `bop run` saves its work and starts it again".into(), false))
+            }
+            _ if successor.is_some() => {
+                successor.map(|next| (format!("its job goes on in {}", next.id), false))
+            }
+            _ if trouble.is_some() => trouble.clone().map(|trouble| (trouble, true)),
+            State::Pending => match planner.as_mut().map(|planner| planner.plan(card)) {
+                Some(Plan::Wait(wait)) => {
+                    Some((wait.reason, matches!(wait.until, Until::CardFixed | Until::BoardFixed)))
+                }
+                _ => turn(dispatching, "waiting for a free worker", Service::Dispatcher),
+            },
+            State::Done | State::Merged => {
+                let approval =
+                    || gate::awaits_approval(card, None, &[]).filter(|_| card.meta.next_stage().is_none());
+                let hold = card.meta.hold_reason.clone().or_else(approval);
+                hold.map(|hold| (hold, true))
+                    .or_else(|| turn(gating, "at the merge gate", Service::MergeGate))
+            }
+        };
+        rows.push(Row { is_latest: successor.is_none(), ..Row::new(card, reason) });
+    }
+    Ok(rows)
+}
+
+/// The newest card of each job that is not merged.
+pub fn live_jobs(index: &Index) -> impl Iterator<Item = &Card> {
+    index.all().filter(|card| card.state != State::Done || index.successor(card).is_none())
+}
+
+/// What a live job has used, over all its cards.
+pub fn job_usage(index: &Index, job: &str) -> Usage {
+    let cards = std::iter::successors(index.with_id(job).next(), |card| index.successor(card));
+    Usage::of(cards.take(1000).flat_map(|card| &card.meta.runs).filter(|run| run.outcome.is_some()))
+}

@@ -1,0 +1,171 @@
+//! Writing to the terminal. Text from cards and agents goes through [`clean`] or [`paint`] on its way there.
+
+use std::fmt::{self, Display};
+use std::io::{self, ErrorKind, Write};
+
+use anstyle::{AnsiColor, Style};
+use anyhow::Result;
+use bop_core::board::State;
+use bop_core::board::journal::Usage;
+use bop_core::factory::Log;
+use jiff::SignedDuration;
+use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
+
+pub const PLAIN: Style = Style::new();
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const GREEN: Style = AnsiColor::Green.on_default();
+pub const RED: Style = AnsiColor::Red.on_default();
+pub const YELLOW: Style = AnsiColor::Yellow.on_default();
+pub const CYAN: Style = AnsiColor::Cyan.on_default();
+
+/// The reader of standard output has gone.
+#[derive(Debug)]
+pub struct Closed;
+
+impl Display for Closed {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("standard output is closed")
+    }
+}
+
+pub fn written(result: io::Result<()>) -> Result<()> {
+    result.map_err(|error| {
+        if error.kind() == ErrorKind::BrokenPipe { anyhow::Error::msg(Closed) } else { error.into() }
+    })
+}
+
+/// `text` without whatever would steer a terminal, or reorder what it shows.
+pub fn clean(text: &str) -> String {
+    let is_safe = |c: &char| {
+        matches!(c, '\n' | '\t')
+            || !(c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}'))
+    };
+    // Line by line, or a sequence that is never closed would swallow all that follows.
+    text.split_inclusive('\n')
+        .flat_map(|line| {
+            let (line, ending) = line.strip_suffix('\n').map_or((line, None), |line| (line, Some('\n')));
+            anstream::adapter::strip_str(line).flat_map(str::chars).filter(is_safe).chain(ending)
+        })
+        .collect()
+}
+
+/// `text`, cleaned and in a style.
+pub fn paint(style: Style, text: &str) -> String {
+    format!("{style}{}{style:#}", clean(text))
+}
+
+/// Prints text that has been cleaned or painted, and a newline. Colour follows the terminal and `NO_COLOR`.
+pub fn say(text: impl Display) -> Result<()> {
+    written(writeln!(anstream::stdout().lock(), "{text}"))
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    // serde_json leaves DEL and the C1 controls as they are, and some terminals obey those.
+    let mut text = serde_json::to_string_pretty(value)?;
+    if text.contains(|c| matches!(c, '\u{7f}'..='\u{9f}')) {
+        text = ('\u{7f}'..='\u{9f}').fold(text, |text, c| text.replace(c, &format!("\\u{:04x}", c as u32)));
+    }
+    written(writeln!(io::stdout().lock(), "{text}"))
+}
+
+/// Says something on standard error, after a label such as "error".
+pub fn complain(label: &str, text: &str) {
+    let style = if label == "error" { RED } else { YELLOW };
+    // There is nowhere left to say that this failed.
+    writeln!(anstream::stderr().lock(), "{} {}", paint(style.bold(), &format!("{label}:")), clean(text))
+        .unwrap_or(());
+}
+
+/// The log of a service.
+pub struct ServiceLog;
+
+impl Log for ServiceLog {
+    fn info(&self, line: &str) {
+        // A service goes on when nobody is listening any more.
+        say(format_args!("{} {}", paint(DIM, &clock()), clean(line))).unwrap_or(());
+    }
+
+    fn warn(&self, line: &str) {
+        complain("warning", line);
+    }
+}
+
+pub fn clock() -> String {
+    jiff::ZonedDateTime::now().strftime("%H:%M:%S").to_string()
+}
+
+pub fn style_of(state: State) -> Style {
+    match state {
+        State::Pending => PLAIN,
+        State::Running => CYAN,
+        State::Done => YELLOW,
+        State::Merged => GREEN,
+        State::Failed => RED,
+    }
+}
+
+/// Lines with the cells of `rows` in columns, each cell on one line.
+pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
+    let one_line = |text: &str| clean(text).replace(['\n', '\t'], " ");
+    let mut widths = Vec::new();
+    for row in rows {
+        widths.resize(widths.len().max(row.len()), 0);
+        for (width, (_, text)) in widths.iter_mut().zip(row) {
+            *width = one_line(text).width().max(*width);
+        }
+    }
+    let line = |row: &Vec<(Style, String)>| {
+        let used = row.iter().rposition(|(_, text)| !text.is_empty()).map_or(0, |last| last + 1);
+        let cells =
+            row[..used].iter().zip(&widths).filter(|(_, width)| **width > 0).map(|((style, text), width)| {
+                let text = one_line(text);
+                format!("{style}{text}{style:#}{}", " ".repeat(width - text.width()))
+            });
+        format!("{indent}{}", cells.collect::<Vec<_>>().join("  ").trim_end())
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn duration(span: SignedDuration) -> String {
+    match span.as_secs().max(0) {
+        0..10 => format!("{:.1}s", span.as_secs_f64().max(0.0)),
+        seconds @ 10..60 => format!("{seconds}s"),
+        seconds @ 60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+/// Tokens and cost. What was not reported is said to be unknown.
+pub fn usage(usage: &Usage) -> String {
+    let tokens = |tokens: Option<u64>| match tokens {
+        None => "?".to_owned(),
+        Some(tokens @ ..10_000) => tokens.to_string(),
+        Some(tokens @ ..1_000_000) => format!("{:.0}k", tokens as f64 / 1e3),
+        Some(tokens) => format!("{:.1}M", tokens as f64 / 1e6),
+    };
+    let dollars =
+        |cost: f64| if cost > 0.0 && cost < 0.1 { format!("${cost:.4}") } else { format!("${cost:.2}") };
+    let cost = match (usage.cost_usd, usage.runs_of_unknown_cost) {
+        (None, _) => "cost unknown".to_owned(),
+        (Some(cost), 0) => dollars(cost),
+        (Some(cost), unknown) => {
+            format!("{} and {} of unknown cost", dollars(cost), count(unknown as usize, "run"))
+        }
+    };
+    match (usage.prompt_tokens, usage.completion_tokens) {
+        (None, None) => cost,
+        (input, output) => format!("{} tokens in, {} out, {cost}", tokens(input), tokens(output)),
+    }
+}
+
+/// An id as it must be typed in a shell.
+pub fn typed(id: &str) -> String {
+    let quoted = shlex::try_quote(id).map_or_else(|_| id.to_owned(), Into::into);
+    if id.starts_with('-') { format!("-- {quoted}") } else { quoted }
+}

@@ -1,0 +1,17 @@
+//! The first suite: the real `bop`, with real git, processes and files. It needs only git and sh.
+
+mod backlog;
+mod board;
+mod checkout;
+mod commands;
+mod crashes;
+mod dispatch;
+mod files;
+mod gate;
+mod processes;
+mod providers;
+mod repositories;
+mod stages;
+mod views;
+mod workspaces;
+mod world;
