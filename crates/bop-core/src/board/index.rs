@@ -44,6 +44,12 @@ impl Index {
         let (mut index, mut found) = (Self::empty(board), cards.to_vec());
         let mut asked = HashSet::new();
         for card in cards.iter().filter(|card| card.state == State::Pending) {
+            // Any card might name the same branch, and any folder hold the same id.
+            if card.branch() != names::default_branch(card.job())
+                || !card.dir.ends_with(names::folder(&card.id))
+            {
+                return Self::read(board);
+            }
             found.extend(board.cards_named(&card.id, &State::LIVE)?);
         }
         while let Some(card) = found.pop() {

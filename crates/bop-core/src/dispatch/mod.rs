@@ -29,6 +29,7 @@ use crate::board::{Board, State, job};
 use crate::factory::{self, Factory, Log, Next, Shift};
 use crate::format::{self, names};
 use crate::machine::Machine;
+use crate::process;
 use crate::workspace::Workspace;
 use crate::workspace::sandbox::Confinement;
 
@@ -175,7 +176,8 @@ impl Dispatcher {
                     self.errors.remove(&id);
                     shift.log.info(&outcome_line(card));
                 }
-                _ => {}
+                _ if output.status.success() => {}
+                _ => shift.log.warn(&format!("{id}: its runner {}", process::describe(output.status))),
             }
         }
         Ok(unsettled)

@@ -1,4 +1,9 @@
-use crate::world::{World, assert_has};
+//! The commands, as a user meets them.
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::world::{BOP, World, assert_has};
 
 #[test]
 fn the_demo_lands_two_cards_refuses_one_and_says_that_its_agent_is_scripted() {
@@ -23,4 +28,164 @@ fn run_takes_a_goal_to_a_commit() {
     assert_eq!(world.landed(), ["greet-the-user"]);
     assert_eq!(world.read("greet-the-user.txt"), "greet-the-user\n");
     assert_eq!(world.git(&["status", "--porcelain"]), "");
+}
+
+#[test]
+fn run_with_a_goal_makes_the_board_and_without_an_agent_says_so_and_runs_no_mock() {
+    let world = World::new();
+    world.sh("rm -r .cards");
+    // Nothing listens there, and no default address is tried.
+    let unused = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let ran = world
+        .spawn(world.command(BOP).env("OLLAMA_HOST", unused.to_string()).args(["run", "Do a thing"]))
+        .finish();
+    assert_has(&ran.ok(), &["Made a board", "Needs you", "no other agent is on PATH", "0 landed"]);
+    world.expect("do-a-thing", "pending");
+}
+
+#[test]
+fn run_ends_with_what_landed_what_failed_and_what_needs_the_user() {
+    let world = World::new();
+    world.card("good", json!({"acceptance_criteria": ["true"]}));
+    world.card("bad", json!({"acceptance_criteria": ["exit 3"]}));
+    world.card("held", json!({"decision_required": true}));
+    let ran = world.bop(&["run", "--json"]);
+    assert_eq!(ran.status.code(), Some(1));
+    let report: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
+    let ids = ["landed", "failed", "needs_user"]
+        .map(|list| report[list].as_array().unwrap().iter().map(|job| job["id"].clone()).collect::<Vec<_>>());
+    assert_eq!(ids, [["good"], ["bad"], ["held"]]);
+    assert_eq!(report["failed"][0]["reason"], "the check `exit 3` exited with status 3");
+    // What failed earlier is still shown, but is not this run's failure.
+    assert_has(&world.ok(&["run"]), &["Needs you", "bad", "bop approve held"]);
+}
+
+#[test]
+fn after_ctrl_c_the_agent_goes_on_and_the_user_is_told_how_to_stop_it() {
+    let world = World::new();
+    world.agent("touch $SHARED/started; await go; echo x > x");
+    world.card("slow", json!({}));
+    let run = world.start(&["run"]);
+    world.wait_for_signal("started");
+    let ran = run.stop(Signal::INT);
+    assert_eq!(ran.status.code(), Some(130));
+    assert_has(&ran.stdout, &["Still running", "bop kill slow", "`bop run` picks up"]);
+    assert_eq!(world.json(&["status"])["services"], json!({"dispatcher": null, "merge-gate": null}));
+    world.signal("go");
+    world.ok(&["run"]);
+    assert_eq!((world.landed(), world.lines("runs")), (vec!["slow".to_owned()], vec!["slow".to_owned()]));
+}
+
+#[test]
+fn run_watches_services_that_are_already_running() {
+    let world = World::new();
+    let services = [world.start(&["dispatcher"]), world.start(&["merge-gate"])];
+    let pids = json!({"dispatcher": services[0].pid(), "merge-gate": services[1].pid()});
+    world.wait("the services", || world.json(&["status"])["services"] == pids);
+    assert_has(&world.ok(&["run", "One"]), &["1 landed"]);
+    assert_eq!(world.json(&["status"])["services"], pids);
+}
+
+#[test]
+fn bad_input_gets_an_error_that_says_what_to_do_and_deals_nothing() {
+    let world = World::new();
+    world.ok(&["new", "implement", "taken"]);
+    world.write(".cards/templates/odd.jobcard/meta.json", r#"{"stage_chain": ["deploy"]}"#);
+    world.write(".cards/templates/broken.jobcard/meta.json", "{oops");
+    let long = "x".repeat(161);
+    let cases: [(&[&str], &str); 14] = [
+        (
+            &["new", "nope", "a"],
+            "unknown template \"nope\"; choose from broken, cheap, full, implement, odd, qa-only",
+        ),
+        (&["new", "odd", "a"], "unknown stage \"deploy\"; write"),
+        (&["new", "broken", "a"], "broken.jobcard/meta.json: key must be a string at line 1"),
+        (&["new", "implement", "taken"], "the id \"taken\" is taken"),
+        (&["new", "implement", "taken", "--team", "red"], "the id \"taken\" is taken"),
+        (&["new", "implement", "../a"], "may not start with a dot"),
+        (&["new", "implement", "a/b"], "may not contain a slash"),
+        (&["new", "implement", &long], "longer than 160 bytes"),
+        (&["new", "implement", "a", "--team", "done"], "cannot be a team"),
+        (&["new", "implement", "a", "--provider", "clade"], "unknown provider \"clade\"; choose from claude"),
+        (&["new", "implement", "a", "--spec-file", "nope.md"], "there is no file nope.md"),
+        (&["new", "implement", "a", "--after", "a"], "cannot depend on itself"),
+        (&["approve", "taken"], "taken is not finished"),
+        (&["run", " "], "the goal is empty"),
+    ];
+    for (args, expected) in cases {
+        assert_has(&world.fails(args), &["error: ", expected]);
+    }
+    for command in ["inspect", "logs", "diff", "edit", "approve", "retry", "kill"] {
+        assert_has(&world.fails(&[command, "take"]), &["no card has the id \"take\"; `bop list`"]);
+    }
+    assert_eq!(
+        world.sh("find .cards/pending .cards/.state/staging -mindepth 1 -maxdepth 1"),
+        ".cards/pending/taken.jobcard"
+    );
+}
+
+#[test]
+fn a_folder_that_is_no_repository_or_has_no_commit_is_refused_and_nothing_is_lost() {
+    let world = World::empty("plain");
+    assert_has(&world.fails(&["status"]), &["there is no board", "bop init"]);
+    assert_has(&world.fails(&["init"]), &["is not in a git repository; run `git init`"]);
+    world.git(&["init", "-q"]);
+    assert_has(&world.fails(&["run", "Do it"]), &["has no commit yet"]);
+    assert!(!world.repo.join(".cards").exists());
+
+    world.card("early", json!({"provider_chain": ["mock"]}));
+    for command in ["run", "dispatcher", "merge-gate"] {
+        assert_has(&world.fails(&[command]), &["has no commit yet"]);
+    }
+    assert_has(&world.reason("early"), &["has no commit yet"]);
+    world.commit("first", "");
+    world.ok(&["run"]);
+    assert_eq!(world.landed(), ["early"]);
+}
+
+#[test]
+fn new_applies_its_flags_and_a_card_with_an_untouched_spec_waits_until_it_is_edited() {
+    let mut world = World::new();
+    world.card("base", json!({}));
+    world.ok(&[
+        "new",
+        "cheap",
+        "next",
+        "--check",
+        "test -f base.txt",
+        "--after",
+        "base",
+        "--provider",
+        "agent",
+        "--team",
+        "red",
+    ]);
+    let meta = &world.json(&["inspect", "next"])["meta"];
+    let fields = ["acceptance_criteria", "depends_on", "provider_chain", "worktree_branch"]
+        .map(|field| meta[field].clone());
+    assert_eq!(fields, [json!(["test -f base.txt"]), json!(["base"]), json!(["agent"]), json!("job/next")]);
+    world.ok(&["new", "implement", "free", "--provider", "mock"]);
+    world.ok(&["run"]);
+    assert_has(&world.reason("next"), &["no task yet", "bop edit next"]);
+    world.expect("free", "merged");
+
+    world.set_env("EDITOR", "printf 'Write the next thing.\\n' >>");
+    world.ok(&["edit", "next"]);
+    world.ok(&["run"]);
+    assert_eq!(world.git(&["log", "-1", "--format=%s"]), "Write the next thing.");
+    assert_has(&world.fails(&["edit", "next"]), &["merged already"]);
+}
+
+#[test]
+fn diff_shows_what_would_land_and_then_what_did() {
+    let world = World::new();
+    world.card("held", json!({"decision_required": true, "stage_chain": ["implement", "qa"]}));
+    world.ok(&["run"]);
+    world.commit("unrelated.txt", "by the user\n");
+    let before = world.ok(&["diff", "held"]);
+    assert_has(&before, &["+++ b/held.txt\n@@ -0,0 +1 @@\n+held\n"]);
+    assert_eq!(world.json(&["diff", "held"])["files"], json!(["held.txt"]));
+    world.ok(&["approve", "held"]);
+    world.ok(&["run"]);
+    assert_eq!(world.ok(&["diff", "held"]), before);
 }

@@ -9,6 +9,7 @@ mod dispatch;
 mod files;
 mod gate;
 mod processes;
+mod promises;
 mod providers;
 mod repositories;
 mod stages;

@@ -7,9 +7,12 @@ mod bench;
 mod browser;
 mod confinement;
 mod corpus;
+mod disks;
 mod flow;
-mod full_disk;
+
 mod lineage;
+#[path = "../factory/promises.rs"]
+mod promises;
 mod repositories;
 mod stand_in;
 #[path = "../factory/world.rs"]
