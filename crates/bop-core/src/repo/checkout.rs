@@ -122,11 +122,16 @@ pub(super) fn in_the_way(root: &Path, changed: &[PathBuf], changes: &[Change]) -
     let removed: HashSet<_> =
         changes.iter().filter(|change| change.new.is_none()).map(|change| &*change.path).collect();
     let mut files = Vec::new();
-    for change in changes.iter().filter(|change| !change.is_submodule) {
+    // git leaves a submodule's folder as it is, unless a file takes its place: then it deletes all in it.
+    let is_folder = |change: &Change| root.join(&change.path).symlink_metadata().is_ok_and(|it| it.is_dir());
+    let is_spared = |change: &Change| {
+        change.is_submodule && is_folder(change) && (change.becomes_submodule || change.new.is_none())
+    };
+    for change in changes.iter().filter(|change| !is_spared(change)) {
         let mut above = change.path.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
         if changed.contains(&*change.path) {
             files.push(change.path.clone());
-        } else if change.old.is_some() {
+        } else if change.old.is_some() && !is_folder(change) {
             continue;
         } else if let Some(file) =
             above.find(|folder| root.join(folder).symlink_metadata().is_ok_and(|it| !it.is_dir()))

@@ -20,6 +20,9 @@ const TIME_LIMIT: Duration = Duration::from_secs(600);
 /// A signer that takes longer is waiting for a passphrase or a touch that nobody will give.
 const SIGNING_LIMIT: Duration = Duration::from_secs(20);
 
+/// More commits than an agent mostly makes in a run.
+const NEAR_COMMITS: usize = 8;
+
 /// Variables with which a caller, such as a git hook, would point git at another repository.
 pub const LOCATION_VARIABLES: [&str; 9] = [
     "GIT_DIR",
@@ -48,7 +51,9 @@ pub struct Change {
     pub path: PathBuf,
     pub old: Option<Oid>,
     pub new: Option<Oid>,
+    /// On either side.
     pub is_submodule: bool,
+    pub becomes_submodule: bool,
 }
 
 /// git, aimed at one repository and one working tree.
@@ -75,6 +80,17 @@ impl Git {
 
     pub fn at(git_dir: &Path, tree: &Path) -> Self {
         Self { git_dir: Some(git_dir.to_owned()), ..Self::discover(tree) }
+    }
+
+    /// The same, with no process of its own yet.
+    pub fn another(&self) -> Self {
+        let Self { tree, git_dir, index, settings, .. } = self;
+        Self {
+            git_dir: git_dir.clone(),
+            index: index.clone(),
+            settings: settings.clone(),
+            ..Self::discover(tree)
+        }
     }
 
     pub fn with_index(self, index: &Path) -> Self {
@@ -205,10 +221,27 @@ impl Git {
 
     /// Whether `commit` is `ancestor` or comes after it.
     pub fn contains(&self, commit: &str, ancestor: &str) -> Result<bool> {
-        if commit == ancestor || self.lookup(&format!("{commit}^"))?.as_deref() == Some(ancestor) {
-            return Ok(true);
+        Ok(self.follows_closely(commit, ancestor)?
+            || self.merge_base(&["--is-ancestor", ancestor, commit])?)
+    }
+
+    /// Whether two commits have any history in common.
+    pub fn are_related(&self, commit: &str, other: &str) -> Result<bool> {
+        Ok(self.follows_closely(commit, other)? || self.merge_base(&[commit, other])?)
+    }
+
+    /// Settles the usual case without a process.
+    fn follows_closely(&self, commit: &str, ancestor: &str) -> Result<bool> {
+        let mut at = Some(commit.to_owned());
+        for _ in 0..NEAR_COMMITS {
+            let Some(commit) = at.as_ref().filter(|&commit| commit != ancestor) else { break };
+            at = self.lookup(&format!("{commit}^"))?;
         }
-        let output = self.attempt(&["merge-base", "--is-ancestor", ancestor, commit], &[])?;
+        Ok(at.as_deref() == Some(ancestor))
+    }
+
+    fn merge_base(&self, args: &[&str]) -> Result<bool> {
+        let output = self.attempt(&[&["merge-base"], args].concat(), &[])?;
         Ok(output.status.code() != Some(1) && succeeded("merge-base".as_ref(), output).map(|_| true)?)
     }
 
@@ -240,7 +273,13 @@ impl Git {
             };
             let present = |oid: &str| oid.contains(|digit| digit != '0').then(|| oid.to_owned());
             let is_submodule = [old_mode, new_mode].iter().any(|mode| mode.ends_with("160000"));
-            Ok(Change { path: path(pair[1]), old: present(old), new: present(new), is_submodule })
+            Ok(Change {
+                path: path(pair[1]),
+                old: present(old),
+                new: present(new),
+                is_submodule,
+                becomes_submodule: new_mode == "160000",
+            })
         };
         fields.chunks_exact(2).map(change).collect()
     }

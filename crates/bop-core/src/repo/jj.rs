@@ -44,15 +44,21 @@ pub fn nearest_bookmark(root: &Path) -> Result<String> {
     Ok(usual.or(names.lines().next()).unwrap_or_default().to_owned())
 }
 
-pub fn export(root: &Path) -> Result<()> {
-    aside(root, &["git", "export"]).map(drop)
+/// Gives git the bookmarks that jj has moved, and jj the branches that bop has.
+pub fn exchange_refs(root: &Path) -> Result<()> {
+    aside(root, &["git", "export"])?;
+    // Colocated, jj looks at git's refs by itself.
+    if root.join(".git").exists() { Ok(()) } else { aside(root, &["git", "import"]).map(drop) }
 }
 
 /// Tells jj of a landing. A working copy that sat on the old tip moves to the new one, unless the landing
 /// touches a file that the user has changed or that jj does not track.
 pub fn follow(root: &Path, old: &str, new: &str, changes: &[Change]) -> Result<()> {
-    jj(root, &["git", "import"])?;
-    if jj(root, &["log", "--no-graph", "-r", "@-", "-T", "commit_id"])? != old {
+    // jj refuses to look at a working copy that is stale. That one stays where it is, and holds up no landing.
+    if jj(root, &["git", "import"]).is_err() {
+        return aside(root, &["git", "import"]).map(drop);
+    }
+    if jj(root, &["log", "--no-graph", "-r", "parents(mutable() & @)", "-T", "commit_id"])? != old {
         return Ok(());
     }
     let template = r#"source.path() ++ "\0" ++ target.path() ++ "\0""#;

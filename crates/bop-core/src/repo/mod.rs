@@ -146,9 +146,9 @@ impl Repo {
             .filter_map(|key| Some(format!("{key}={}", self.shared_settings.get(key)?)))
     }
 
-    /// Makes sure that git's refs are current. Jujutsu keeps its own, and tells git only now and then.
+    /// Brings git's refs and Jujutsu's into step. Jujutsu keeps its own, and tells git only now and then.
     pub fn refresh(&self) -> Result<()> {
-        if self.at.jj { jj::export(&self.at.root) } else { Ok(()) }
+        if self.at.jj { jj::exchange_refs(&self.at.root) } else { Ok(()) }
     }
 
     /// The upstream's commit, if there is an upstream.

@@ -66,7 +66,9 @@ pub fn aim(command: &mut Command, home: &Path, root: &Path, tree: &Path) -> Resu
         let mut folders = Vec::new();
         for folder in env::split_paths(&value) {
             // A home folder that is a repository holds the user's tools, and not only the project's.
-            match folder.strip_prefix(root).ok().filter(|_| root != home) {
+            let real =
+                folder.canonicalize().ok().filter(|_| folder.is_absolute() && !folder.starts_with(root));
+            match real.as_ref().unwrap_or(&folder).strip_prefix(root).ok().filter(|_| root != home) {
                 Some(within) => folders.push(tree.join(within)),
                 None if installs_checkout(&folder, root)? => {}
                 None => folders.push(folder),
@@ -74,20 +76,30 @@ pub fn aim(command: &mut Command, home: &Path, root: &Path, tree: &Path) -> Resu
         }
         command.env(variable, env::join_paths(folders)?);
     }
-    // The same sharing can be set for all of a user's projects.
-    let cargo_home = env::var_os("CARGO_HOME").map_or(home.join(".cargo"), PathBuf::from);
-    for name in ["config.toml", "config"] {
-        let config = disk::if_found(fs_err::read(cargo_home.join(name)))?.unwrap_or_default();
-        for (key, variable) in [("target-dir", "CARGO_TARGET_DIR"), ("build-dir", "CARGO_BUILD_BUILD_DIR")] {
-            if String::from_utf8_lossy(&config)
-                .lines()
-                .any(|line| line.contains(key) && !line.trim_start().starts_with('#'))
+    // The same sharing can be set in any of cargo's config files. Their paths start above their folder.
+    for folder in tree.ancestors().map(|folder| folder.join(".cargo")).chain([cargo_home(home)]) {
+        for name in ["config.toml", "config"] {
+            // cargo itself reports a file that cannot be read.
+            let Ok(Some(text)) = disk::read_text(&folder.join(name), MIB) else { continue };
+            let Ok(config) = text.parse::<toml::Table>() else { continue };
+            for (key, variable) in
+                [("target-dir", "CARGO_TARGET_DIR"), ("build-dir", "CARGO_BUILD_BUILD_DIR")]
             {
-                command.env(variable, tree.join("target"));
+                let Some(path) = config.get("build").and_then(|build| build.get(key)?.as_str()) else {
+                    continue;
+                };
+                if !folder.with_file_name(path).starts_with(tree) || path.contains("..") || path.contains('{')
+                {
+                    command.env(variable, tree.join("target"));
+                }
             }
         }
     }
     Ok(())
+}
+
+pub fn cargo_home(home: &Path) -> PathBuf {
+    env::var_os("CARGO_HOME").map_or(home.join(".cargo"), PathBuf::from)
 }
 
 /// Whether `bin` belongs to a Python environment with an editable install of the checkout. Its `python`

@@ -3,20 +3,17 @@
 //! The `.git` in the checkout is the agent's: it is written afresh for each run, and afterwards bop takes
 //! only commits from it. So nothing that an agent puts in its config, hooks or index is ever acted on.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::disk;
+use super::sweep::{self, Sweep};
+use crate::disk::{self, MIB};
 use crate::repo::Repo;
-use crate::repo::git::{Git, Oid};
-
-/// No git holds a ref's lock for this long, unless it has died.
-const STALE_LOCK: Duration = Duration::from_secs(2);
+use crate::repo::git::{self, Git, Oid};
 
 pub struct Mirror {
     pub git: Git,
@@ -36,9 +33,28 @@ pub struct Seed<'a> {
     pub tags: Vec<u8>,
 }
 
+/// A checkout as a run left it.
+pub struct Snapshot {
+    pub commit: Oid,
+    /// The agent's other branches and its stashes.
+    pub others: BTreeSet<Oid>,
+    /// Why the agent's own commits are left out, if they are.
+    pub trouble: Option<String>,
+}
+
+/// What in a checkout is not the agent's work.
+pub struct Foreign<'a> {
+    /// `workspace.keep`, and those of its patterns that apply to the top of the checkout.
+    pub keep: &'a [String],
+    pub kept: &'a [String],
+    /// Left out even if the agent committed them.
+    pub secrets: &'a BTreeSet<PathBuf>,
+    pub is_placed: &'a dyn Fn(&Path) -> bool,
+}
+
 impl Mirror {
     pub fn new(repo: &Repo, source: &Path, tree: &Path, index: &Path) -> Self {
-        // The user's ways of skipping files are about their own checkout.
+        // The user's ways of skipping files, and the limits of their disk, are about their own checkout.
         let whole_and_exact = [
             "core.sparseCheckout=false",
             "index.sparse=false",
@@ -48,6 +64,8 @@ impl Mirror {
             "core.trustctime=true",
             "core.checkStat=default",
             "core.safecrlf=false",
+            "core.fileMode=true",
+            "core.symlinks=true",
         ];
         let git = Git::at(source, tree)
             .with_index(index)
@@ -77,23 +95,32 @@ impl Mirror {
         Self { git, source: source.to_owned(), tree: tree.to_owned(), index: index.to_owned(), settings }
     }
 
-    fn index_lock(&self) -> PathBuf {
-        self.index.with_added_extension("lock")
-    }
-
-    pub fn check_out(&self, commit: &str, keep: &[String]) -> Result<()> {
+    /// Leaves the files of `commit`, and what `keep` matches if git ignores it or `kept` names it.
+    pub fn check_out(&self, commit: &str, keep: &[String], kept: &[String]) -> Result<()> {
+        let clean = |flags: &str, spared: &[String]| {
+            let spared = spared.iter().map(|pattern| format!("--exclude={pattern}"));
+            self.git.run(&Vec::from_iter(["clean".into(), flags.into()].into_iter().chain(spared))).map(drop)
+        };
         let attempt = || -> Result<()> {
             // An agent can leave a link where a submodule belongs.
             if self.tree.is_symlink() {
                 disk::remove(&self.tree)?;
             }
-            let cold = !self.tree.join(".git").exists() && disk::entries(&self.tree)?.is_empty();
             fs_err::create_dir_all(&self.tree)?;
-            disk::remove(&self.index_lock())?;
+            let sweep = Sweep::of(&self.tree, keep)?;
+            let cold = disk::entries(&self.tree)?.is_empty();
+            let repositories = sweep.repositories.iter().map(|folder| self.tree.join(folder).join(".git"));
+            // A link holds nothing to keep, and may lead to a folder that other checkouts build into.
+            let links = sweep.kept.iter().map(|path| self.tree.join(path)).filter(|path| path.is_symlink());
+            let lock = self.index.with_added_extension("lock");
+            repositories.chain(links).chain([lock]).try_for_each(|path| disk::remove(&path))?;
             self.git.run(&["read-tree", "--reset", "-u", commit])?;
-            let kept = keep.iter().map(|name| format!("--exclude={}", name.trim_start_matches("./")));
-            let clean: Vec<_> = ["clean", "-ffdxq"].map(String::from).into_iter().chain(kept).collect();
-            if cold { Ok(()) } else { self.git.run(&clean).map(drop) }
+            if !cold {
+                clean("-ffdxq", keep)?;
+            }
+            // A folder of source code can have the name of a cache, as in `src/target`.
+            let is_named = |path: &PathBuf| kept.iter().any(|name| Path::new(name.trim_matches('/')) == path);
+            if sweep.kept.iter().all(is_named) { Ok(()) } else { clean("-ffdq", kept) }
         };
         let discard = || disk::remove(&self.tree).and_then(|()| disk::remove(&self.index));
         // Whatever the last user did to the workspace, a cold start gets past it.
@@ -141,10 +168,8 @@ impl Mirror {
         patterns: &[String],
         files: impl IntoIterator<Item = &'p PathBuf>,
     ) -> Result<()> {
-        let mut lines =
-            disk::read_tail(&fs_err::canonicalize(&self.source)?.join("info/exclude"), 0, disk::MIB)
-                .unwrap_or_default()
-                .unwrap_or_default();
+        let users = disk::if_found(fs_err::read(self.source.join("info/exclude")))?.unwrap_or_default();
+        let mut lines = String::from_utf8_lossy(&users).into_owned();
         lines.extend(patterns.iter().map(|pattern| format!("\n{pattern}")));
         for file in files {
             let literal: String = file
@@ -167,103 +192,162 @@ impl Mirror {
         self.tree.join(".git").symlink_metadata().is_ok_and(|it| it.is_dir())
     }
 
-    /// What differs from the index and is not ignored. `git status` and `git add` would not do: they run git
-    /// in any nested repository, under settings that the agent wrote.
+    /// What differs from the commit that was checked out, and is not ignored.
     pub fn changed_files(&self, kept: &[String]) -> Result<Vec<PathBuf>> {
-        let mut args =
-            ["ls-files", "-z", "--others", "--modified", "--exclude-standard"].map(String::from).to_vec();
-        args.extend(kept.iter().map(|pattern| format!("--exclude={pattern}")));
-        self.git.paths(&args)
+        changed_files(&self.git, kept)
     }
 
-    /// The agent's `HEAD` and its other branches, with their objects copied to the repository.
-    fn import_commits(&self, known: &[&str]) -> Result<Vec<Oid>> {
+    /// The agent's `HEAD`, and its other branches and stashes, with their objects copied to the repository.
+    fn import_commits(&self, known: &[&str]) -> Result<(Option<Oid>, BTreeSet<Oid>)> {
         if !self.has_git_dir() {
-            return Ok(Vec::new());
+            return Ok(Default::default());
         }
         let dir = self.tree.join(".git");
         self.write_settings(known[0])?;
         ["commondir", "config.worktree"].iter().try_for_each(|name| disk::remove(&dir.join(name)))?;
         let theirs = Git::at(&dir, &self.tree);
-        // A repository that the agent broke has nothing to give, and the files are saved all the same.
-        let Ok(tips) = theirs.run(&["rev-parse", "HEAD", "--branches", "--glob=refs/stas[h]", "--"]) else {
-            return Ok(Vec::new());
-        };
-        let tips: Vec<_> = tips.lines().filter(|&line| line != "--").map(String::from).collect();
-        let new: BTreeSet<_> = tips.iter().map(String::as_str).filter(|tip| !known.contains(tip)).collect();
+        // Before a branch's first commit there is no `HEAD`, and the list ends where that is asked for.
+        let listed = theirs.run(&["rev-parse", "--revs-only", "--branches", "--not", "HEAD"])?;
+        let (branches, head) =
+            listed.split_once('^').map_or((&*listed, None), |(all, head)| (all, Some(head)));
+        // Only its log has all of the stash. Each line starts with the old commit and the new.
+        let stashes = disk::read_tail(&dir.join("logs/refs/stash"), 0, MIB)?.unwrap_or_default();
+        let stashes = stashes.lines().filter_map(|line| line.split(' ').nth(1));
+        let new: BTreeSet<_> =
+            branches.lines().chain(stashes).chain(head).filter(|tip| !known.contains(tip)).collect();
         if !new.is_empty() {
             // The agent may have started a repository of its own, which knows nothing of ours.
             let borrows = dir.join("objects/info/alternates").exists();
-            self.git.import(&theirs, &Vec::from_iter(new), if borrows { known } else { &[] })?;
+            self.git.import(&theirs, &Vec::from_iter(new.clone()), if borrows { known } else { &[] })?;
         }
-        Ok(tips)
+        Ok((head.map(String::from), new.into_iter().map(String::from).collect()))
     }
 
     /// Commits the checkout as it is, on top of whatever the agent committed. `known` starts with the commit
-    /// that was checked out. Returns the commit, and the agent's other branches.
-    pub fn snapshot(
-        &self,
-        known: &[&str],
-        kept: &[String],
-        never: &BTreeSet<PathBuf>,
-        is_work: impl Fn(&Path) -> bool,
-        message: &str,
-    ) -> Result<(Oid, BTreeSet<Oid>)> {
-        disk::remove(&self.index_lock())?;
-        let tips = self.import_commits(known)?;
-        let head = tips.first().map_or(known[0], String::as_str);
-        let others =
-            tips.iter().filter(|&tip| tip != head && !known.contains(&tip.as_str())).cloned().collect();
-        // An earlier attempt at this may have been cut short, so the index is set even if nothing moved.
-        self.git.run(&["read-tree", "--reset", "-i", head])?;
-
-        let mut files = self.changed_files(kept)?;
-        // A repository within is listed as a folder, and would be committed as a pointer to nowhere.
-        while let Some(nested) = files.iter().find(|file| {
-            is_folder(file) && is_work(file) && self.tree.join(file).join(".git").symlink_metadata().is_ok()
-        }) {
-            disk::remove(&self.tree.join(nested).join(".git"))?;
-            files = self.changed_files(kept)?;
-        }
-        // git refuses a path below a link, and drops it anyway when the link is added.
-        let links: HashSet<_> =
-            files.iter().filter(|file| self.tree.join(file).is_symlink()).cloned().collect();
-        files.retain(|file| {
-            is_work(file)
-                && !never.contains(file)
-                && !file.ancestors().skip(1).any(|above| links.contains(above))
-        });
-        if files.is_empty() && never.is_empty() {
-            return Ok((head.to_owned(), others));
-        }
-        let (present, gone): (Vec<_>, Vec<_>) =
-            files.iter().partition(|file| self.tree.join(file).symlink_metadata().is_ok());
-        self.git.feed_paths(
-            &["update-index", "--force-remove", "-z", "--stdin"],
-            &gone.into_iter().chain(never).collect::<Vec<_>>(),
-        )?;
-        self.git
-            .feed_paths(&["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], &present)?;
-        let tree = self.git.run(&["write-tree"])?;
-        let commit = if tree == self.git.tree_of(head)? {
-            head.to_owned()
-        } else {
-            self.git.commit(&tree, &[head], message, false)?
+    /// that was checked out.
+    pub fn snapshot(&self, known: &[&str], foreign: &Foreign, message: &str) -> Result<Snapshot> {
+        let sweep = Sweep::of(&self.tree, foreign.keep)?;
+        // The files are saved even if the agent broke its repository.
+        let ((head, mut others), trouble) = match self.import_commits(known) {
+            Ok(commits) => (commits, None),
+            Err(error) => (Default::default(), Some(format!("{error:#}"))),
         };
-        Ok((commit, others))
+        let head = match head {
+            // A history that starts from nothing could never be merged.
+            Some(head) if known.contains(&&*head) || self.git.are_related(&head, known[0])? => head,
+            _ => known[0].to_owned(),
+        };
+        others.remove(&head);
+
+        // On a copy of the index, so that this can be repeated, and so that the next checkout writes afresh
+        // all that the agent touched. git replaces an index and never writes into one, so a link will do.
+        let copy = self.index.with_added_extension("saving");
+        disk::remove(&copy)?;
+        disk::remove(&copy.with_added_extension("lock"))?;
+        let linked = disk::if_found(fs_err::hard_link(&self.index, &copy))?.is_some();
+        let git = self.git.another().with_index(&copy);
+        if head != known[0] || !linked {
+            git.run(&["read-tree", "--reset", "-i", &head])?;
+        }
+
+        let (nested, mut gone) = self.nested_repositories(&git, &copy, sweep.repositories)?;
+        let mut present = Vec::new();
+        for file in files_to_save(&git, &head, nested, foreign)? {
+            let place = self.tree.join(&file);
+            let below_link = file.ancestors().skip(1).any(|above| self.tree.join(above).is_symlink());
+            let kind = if below_link { None } else { disk::if_found(fs_err::symlink_metadata(&place))? };
+            // The only folder that git records is a submodule.
+            if kind.is_some_and(|kind| !kind.is_dir() || place.join(".git").exists()) {
+                sweep::grant(&place, 0o400)?;
+                present.push(file);
+            } else {
+                gone.push(file);
+            }
+        }
+        gone.extend(foreign.secrets.iter().filter(|_| head != known[0]).cloned());
+        let mut commit = head;
+        if !present.is_empty() || !gone.is_empty() {
+            git.feed_paths(&["update-index", "--force-remove", "-z", "--stdin"], &gone)?;
+            git.feed_paths(&["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], &present)?;
+            let tree = git.run(&["write-tree"])?;
+            if tree != self.git.tree_of(&commit)? {
+                commit = self.git.commit(&tree, &[&commit], message, false)?;
+            }
+        }
+        Ok(Snapshot { commit, others, trouble })
     }
 
-    /// Clears the lock on a job's branch that a killed git left.
-    pub fn clear_stale_lock(&self, name: &str) -> Result<()> {
-        let lock = self.source.join(format!("{name}.lock"));
-        if lock.exists() {
-            thread::sleep(STALE_LOCK);
-            disk::remove(&lock)?;
+    /// Those of `found` that are not submodules, and the folders that the agent committed as if they were.
+    /// Also returns the pointers that it dropped from the index, as their folders are gone.
+    fn nested_repositories(
+        &self,
+        git: &Git,
+        index: &Path,
+        mut found: Vec<PathBuf>,
+    ) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+        // Most indexes hold no pointer, and its mode is stored as it is: see gitformat-index(5).
+        let has_pointer = fs_err::read(index)?.windows(4).any(|bytes| bytes == 0o160000_u32.to_be_bytes());
+        let entries = if has_pointer { git.feed(&["ls-files", "-z", "--stage"], &[])? } else { Vec::new() };
+        let mut gone = Vec::new();
+        let pointers = git::fields(&entries).filter(|entry| entry.starts_with(b"160000 "));
+        for pointer in pointers.filter_map(|entry| after(b'\t', entry)) {
+            let place = self.tree.join(&pointer);
+            if !place.is_dir() || fs_err::canonicalize(&place)? != place {
+                gone.push(pointer);
+            } else if !disk::entries(&place)?.is_empty() {
+                found.push(pointer);
+            }
         }
-        Ok(())
+        // git lists nothing while a link is in a pointer's way.
+        git.feed_paths(&["update-index", "--force-remove", "-z", "--stdin"], &gone)?;
+        if !found.is_empty() && self.tree.join(".gitmodules").is_file() {
+            let args = ["config", "--file=.gitmodules", "--no-includes", "-z", "--get-regexp", r"\.path$"];
+            // It fails if the file names no submodule.
+            for submodule in
+                git::fields(&git.attempt(&args, &[])?.stdout).filter_map(|entry| after(b'\n', entry))
+            {
+                found.retain(|folder| !folder.starts_with(&submodule));
+            }
+        }
+        Ok((found, gone))
     }
 }
 
-fn is_folder(listed: &Path) -> bool {
-    listed.as_os_str().as_encoded_bytes().ends_with(b"/")
+/// The path that ends an entry of a listing.
+fn after(separator: u8, entry: &[u8]) -> Option<PathBuf> {
+    entry.splitn(2, |&byte| byte == separator).nth(1).map(git::path)
+}
+
+/// What the agent changed since `head`, also in `nested` repositories. Those would be committed as pointers to
+/// nowhere, but git looks into any folder where it tracks a file. So each is given one that does not exist,
+/// and that is then listed as deleted.
+fn files_to_save(git: &Git, head: &str, mut nested: Vec<PathBuf>, foreign: &Foreign) -> Result<Vec<PathBuf>> {
+    let (mut opened, mut files) = (BTreeSet::new(), None);
+    loop {
+        nested.retain(|folder| !folder.ancestors().any(foreign.is_placed) && opened.insert(folder.clone()));
+        if let Some(files) = files.filter(|_| nested.is_empty()) {
+            return Ok(files);
+        }
+        let entry = |folder: &PathBuf| {
+            let mut entry = OsString::from(format!("100644 {head}\t"));
+            entry.push(folder.join(".bop-absent"));
+            entry
+        };
+        git.feed_paths(&["update-index", "-z", "--index-info"], &Vec::from_iter(nested.iter().map(entry)))?;
+        let mut listed = changed_files(git, foreign.kept)?;
+        listed.retain(|file| !(foreign.is_placed)(file) && !foreign.secrets.contains(file));
+        // The sweep does not look into a folder that is named like a cache.
+        let is_folder = |file: &&PathBuf| file.as_os_str().as_encoded_bytes().ends_with(b"/");
+        nested = listed.iter().filter(is_folder).cloned().collect();
+        files = Some(listed);
+    }
+}
+
+/// `git status` and `git add` would not do: they run git in any nested repository, under settings that the
+/// agent wrote.
+fn changed_files(git: &Git, kept: &[String]) -> Result<Vec<PathBuf>> {
+    let mut args =
+        ["ls-files", "-z", "--others", "--modified", "--exclude-standard"].map(String::from).to_vec();
+    args.extend(kept.iter().map(|pattern| format!("--exclude={pattern}")));
+    git.paths(&args)
 }

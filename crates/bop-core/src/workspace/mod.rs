@@ -10,8 +10,11 @@
 //! A slot with a claim is never reused, so work that was not saved is never overwritten.
 
 mod environment;
+mod fill;
 mod mirror;
 pub mod sandbox;
+mod save;
+mod sweep;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
@@ -19,18 +22,18 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use self::mirror::{Mirror, Seed};
+use self::mirror::Mirror;
 use crate::board::Board;
-use crate::disk::{self, Durability, Flock, KIB};
+use crate::disk::{self, Durability, Flock};
 use crate::factory::Factory;
 use crate::format::names;
 use crate::machine::Machine;
 use crate::process;
 use crate::repo::Repo;
-use crate::repo::git::{self, Git, Oid, branch_ref};
+use crate::repo::git::Oid;
 
 /// The gate has a slot to itself, so that no agent can leave anything in the folders that it keeps.
 const GATE_SLOT: usize = 0;
@@ -68,7 +71,9 @@ struct Contents {
     commit: Oid,
     target_tip: Oid,
     submodules: Vec<Submodule>,
-    /// Folders of `workspace.keep` that git does not track.
+    /// `workspace.keep`, as gitignore patterns.
+    keep: Vec<String>,
+    /// Those of them that git does not track at the top of the checkout, anchored there.
     kept: Vec<String>,
     /// Copied in by `.worktreeinclude`. They are never committed.
     included: BTreeSet<PathBuf>,
@@ -236,117 +241,6 @@ impl<'a> Workspace<'a> {
         Mirror::new(&self.factory.repo, &submodule.git_dir, &self.tree.join(&submodule.path), &index)
     }
 
-    /// Makes the workspace hold `commit` and nothing of its last user's, apart from `workspace.keep`.
-    /// `branch` is what the agent's own git is on.
-    pub fn check_out(
-        &mut self,
-        git: &Git,
-        commit: &str,
-        branch: Option<&str>,
-        target_tip: &str,
-    ) -> Result<()> {
-        let (repo, keep) = (&self.factory.repo, &self.factory.settings.config.workspace.keep);
-        self.contents =
-            Contents { commit: commit.into(), target_tip: target_tip.into(), ..Contents::default() };
-        for name in keep.iter().map(|name| name.trim_start_matches("./").trim_matches('/')) {
-            if git.lookup(&format!("{commit}:{name}"))?.is_none() {
-                self.contents.kept.push(format!("/{name}"));
-            }
-        }
-        let mirror = self.mirror();
-        mirror.check_out(commit, keep)?;
-        disk::remove(&self.dir.join("tmp"))?;
-        self.fill_submodules(git, Path::new(""), commit)?;
-        self.copy_included(git)?;
-        let tags = disk::if_found(fs_err::read(self.factory.pool.dir.join("tags")))?.unwrap_or_default();
-        let branches =
-            [(repo.target.as_str(), target_tip)].into_iter().chain(branch.map(|branch| (branch, commit)));
-        mirror.write_git_dir(&Seed { commit, branch, branches: branches.collect(), tags })?;
-        mirror.exclude(&self.contents.kept, &self.contents.included)
-    }
-
-    /// Fills submodules from the user's own copies of them, as the network may need keys that are hidden.
-    fn fill_submodules(&mut self, git: &Git, within: &Path, commit: &str) -> Result<()> {
-        if git.lookup(&format!("{commit}:.gitmodules"))?.is_none() {
-            return Ok(());
-        }
-        let repo = &self.factory.repo;
-        for entry in git::fields(&git.feed(&["ls-tree", "-r", "-z", commit], &[])?) {
-            let Some(rest) = entry.strip_prefix(b"160000 commit ") else { continue };
-            let (commit, path) =
-                rest.split_at(rest.iter().position(|&byte| byte == b'\t').unwrap_or_default());
-            let (commit, path) =
-                (String::from_utf8_lossy(commit).into_owned(), within.join(git::path(&path[1..])));
-            if repo
-                .shared_settings
-                .get(&format!("submodule.{}.active", path.display()))
-                .is_some_and(|active| active == "false")
-            {
-                continue;
-            }
-            let source = repo.at.root.join(&path);
-            let advice = || {
-                format!(
-                    "your checkout lacks commit {} of the submodule {1}; run `git submodule update --init --recursive` there, \
-                     or `git config submodule.{1}.active false` to go without it",
-                    git::short(&commit),
-                    path.display()
-                )
-            };
-            ensure!(source.join(".git").exists(), advice());
-            let git = Git::discover(&source);
-            git.lookup(&commit)?.with_context(advice)?;
-            let git_dir = git.run(&["rev-parse", "--path-format=absolute", "--git-common-dir"])?.into();
-            let submodule = Submodule { path: path.clone(), git_dir, commit: commit.clone() };
-            let mirror = self.submodule_mirror(&submodule);
-            mirror.check_out(&commit, &self.factory.settings.config.workspace.keep)?;
-            mirror.write_git_dir(&Seed {
-                commit: &commit,
-                branch: None,
-                branches: Vec::new(),
-                tags: Vec::new(),
-            })?;
-            self.contents.submodules.push(submodule);
-            self.fill_submodules(&git, &path, &commit)?;
-        }
-        Ok(())
-    }
-
-    fn copy_included(&mut self, git: &Git) -> Result<()> {
-        let root = &self.factory.repo.at.root;
-        let Some(patterns) = disk::read_text(&root.join(".worktreeinclude"), 1024 * KIB)? else {
-            return Ok(());
-        };
-        let patterns =
-            patterns.lines().map(str::trim_end).filter(|line| !line.is_empty() && !line.starts_with('#'));
-        let mut args =
-            ["ls-files", "-z", "--others", "--ignored", "--exclude=/.no-pattern"].map(String::from).to_vec();
-        args.extend(patterns.map(|pattern| format!("--exclude={pattern}")));
-        let checkout = if self.factory.repo.at.jj { self.factory.repo.git() } else { Git::discover(root) };
-        for file in checkout.paths(&args)?.into_iter().filter(|file| root.join(file).is_file()) {
-            let (from, to) = (fs_err::canonicalize(root.join(&file))?, self.tree.join(&file));
-            let tracked = git.lookup(&format!("{}:{}", self.contents.commit, file.display()))?.is_some();
-            // A link on the job's branch must not lead the copy out of the workspace.
-            let linked = file.ancestors().skip(1).any(|folder| self.tree.join(folder).is_symlink());
-            if !tracked && !linked && !root.join(&file).starts_with(self.factory.board.dir()) {
-                fs_err::create_dir_all(to.parent().unwrap_or(&self.tree))?;
-                disk::remove(&to)?;
-                disk::clone_tree(&from, &to, Durability::Volatile)?;
-                self.contents.included.insert(file);
-            }
-        }
-        Ok(())
-    }
-
-    /// Takes note of what set-up has written, so that it is not mistaken for the agent's work.
-    pub fn note_setup(&mut self) -> Result<()> {
-        let mirror = self.mirror();
-        let placed = mirror.changed_files(&self.contents.kept)?;
-        self.contents.placed =
-            placed.into_iter().map(|file| (file.clone(), changed_at(&self.tree.join(file)))).collect();
-        mirror.exclude(&self.contents.kept, self.contents.included.iter().chain(self.contents.placed.keys()))
-    }
-
     /// From here on, whatever is in the workspace is the agent's work, and outlasts a crash.
     pub fn begin(&mut self, job: &str, run_id: &str, to: Destination) -> Result<()> {
         let work = Some(Work { to, contents: std::mem::take(&mut self.contents) });
@@ -370,79 +264,6 @@ impl<'a> Workspace<'a> {
         })?;
         disk::remove(&self.factory.pool.claim_path(self.slot))?;
         Ok(saved.unwrap_or_default())
-    }
-
-    fn commit(&self, run_id: &str, Work { to, contents }: &Work) -> Result<Saved> {
-        let mut notes = Vec::new();
-        if self.tree.join(".git/index.lock").exists() {
-            notes.push("cleared the index.lock that the run left in its workspace".to_owned());
-        }
-        let mut set_aside = |git: &Git, commit: &str, what: &str| {
-            let name = format!("refs/bop/saved/{run_id}-{}", git::short(commit));
-            notes.push(format!("saved {what} as {name}"));
-            git.run(&["update-ref", &name, commit]).map(drop)
-        };
-        for submodule in
-            contents.submodules.iter().filter(|submodule| self.tree.join(&submodule.path).is_dir())
-        {
-            let mirror = self.submodule_mirror(submodule);
-            let (commit, _) =
-                mirror.snapshot(&[&submodule.commit], &[], &BTreeSet::new(), |_| true, &to.message)?;
-            if commit != submodule.commit {
-                set_aside(
-                    &mirror.git,
-                    &commit,
-                    &format!(
-                        "the changes to the submodule {}, in that repository,",
-                        submodule.path.display()
-                    ),
-                )?;
-            }
-        }
-
-        let mirror = self.mirror();
-        let git = &mirror.git;
-        let is_work =
-            |file: &Path| contents.placed.get(file).is_none_or(|&at| at != changed_at(&self.tree.join(file)));
-        let known = [contents.commit.as_str(), &contents.target_tip];
-        let (commit, others) =
-            mirror.snapshot(&known, &contents.kept, &contents.included, is_work, &to.message)?;
-        for other in others {
-            if !git.contains(&commit, &other)? {
-                set_aside(git, &other, "a branch or stash that the agent left")?;
-            }
-        }
-        let Some(branch) = &to.branch else {
-            if commit != contents.commit {
-                set_aside(git, &commit, "the reviewer's edits, which do not land,")?;
-            }
-            return Ok(Saved { commit: contents.commit.clone(), notes });
-        };
-
-        let tip = git.branch(branch)?;
-        if let Some(tip) = tip.as_ref().filter(|&tip| Some(tip) != to.branch_tip.as_ref()) {
-            // Either this was saved before a crash, or someone has committed to the branch meanwhile.
-            if git.tree_of(tip)? == git.tree_of(&commit)? {
-                return Ok(Saved { commit: tip.clone(), notes });
-            }
-            if let git::Merge::Clean(tree) = git.merge(tip, &commit)? {
-                let merged =
-                    git.commit(&tree, &[tip, &commit], "Merge what was committed during the run\n", false)?;
-                git.move_ref(&branch_ref(branch), Some(tip), &merged, "bop: save")?;
-                return Ok(Saved { commit: merged, notes });
-            }
-        }
-        if tip.as_ref() != Some(&commit) {
-            if let Some(tip) = &tip
-                && !git.contains(&commit, tip)?
-            {
-                set_aside(git, tip, "what was on the branch before, as the run's history leaves it out,")?;
-            }
-
-            mirror.clear_stale_lock(&branch_ref(branch))?;
-            git.move_ref(&branch_ref(branch), tip.as_deref(), &commit, "bop: save")?;
-        }
-        Ok(Saved { commit, notes })
     }
 }
 

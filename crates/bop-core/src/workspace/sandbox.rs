@@ -1,8 +1,9 @@
 //! Confinement: what a command in a workspace can see and change.
 //!
 //! One list of rules, from the most general path to the most particular, becomes arguments for bubblewrap on
-//! Linux and a profile for `sandbox-exec` on macOS. `docs/promises.md` says what it does not cover.
+//! Linux and a profile for `sandbox-exec` on macOS. `docs/workspaces.md` says what it does not cover.
 
+use std::collections::BTreeSet;
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -40,8 +41,15 @@ const HIDDEN: [&str; 19] = [
     ".pypirc",
 ];
 
-/// Download caches under the home folder, by the program that fills them. What a tool runs later without
-/// checking it, such as `~/.cargo/bin` or `~/.npm/_npx`, is left out.
+/// Variables that move such things elsewhere.
+const HIDDEN_BY_VARIABLE: [&str; 6] =
+    ["SSH_AUTH_SOCK", "GNUPGHOME", "GH_CONFIG_DIR", "GLAB_CONFIG_DIR", "DOCKER_CONFIG", "KUBECONFIG"];
+
+/// Without its locks, cargo in one workspace would read what cargo in another is still unpacking.
+const CARGO_LOCKS: [&str; 2] = [".package-cache", ".package-cache-mutate"];
+
+/// Download caches under the home folder, by the program that fills them. Installed programs, as in
+/// `~/.cargo/bin` or `~/.npm/_npx`, are left out.
 const CACHES: [(&str, &[&str]); 9] = [
     ("cargo", &[".cargo/registry", ".cargo/git"]),
     ("npm", &[".npm/_cacache", ".npm/_logs"]),
@@ -204,12 +212,16 @@ impl Workspace<'_> {
         );
 
         rules.add(Rule::Writable, access.writable.iter().cloned().chain([self.tree.clone()]));
-        for folder in caches(machine).iter().chain(&access.agent.writable) {
+        let granted: Vec<_> =
+            settings.writable.iter().map(|path| machine.resolve(&repo.root, path)).collect();
+        for folder in caches(machine).iter().chain(&access.agent.writable).chain(&granted) {
             // With a home folder that cannot be written to, the command goes without, as it would unconfined.
-            if folder.is_dir() || fs_err::create_dir_all(folder).is_ok() {
+            if folder.exists() || fs_err::create_dir_all(folder).is_ok() {
                 rules.add(Rule::Writable, [folder.clone()]);
             }
         }
+        let locks = CARGO_LOCKS.map(|name| environment::cargo_home(home).join(name));
+        rules.add(Rule::Writable, locks.into_iter().filter(|lock| crate::disk::append_to(lock).is_ok()));
         for guarded in &access.agent.guarded {
             let (Guarded::Folder(path) | Guarded::File(path, _)) = guarded;
             if rules.of(path) == Some(Rule::Writable) && path.symlink_metadata().is_err() {
@@ -227,9 +239,42 @@ impl Workspace<'_> {
             access.agent.guarded.iter().map(|(Guarded::Folder(path) | Guarded::File(path, _))| path.clone()),
         );
 
-        let granted: Vec<_> =
-            settings.writable.iter().map(|path| machine.resolve(&repo.root, path)).collect();
+        // The user may grant even what an agent guards.
         rules.add(Rule::Writable, granted.iter().cloned());
+        // These stay read-only even below a folder that the user made writable.
+        let submodules = self.contents.submodules.iter().map(|submodule| submodule.git_dir.clone());
+        for path in [repo.root.clone(), repo.git_dir.clone(), factory.board.dir().to_owned()]
+            .into_iter()
+            .chain(submodules.clone())
+        {
+            if rules.of(&path).is_some_and(|rule| rule != Rule::ReadOnly) && !granted.contains(&path) {
+                rules.add(Rule::ReadOnly, [path]);
+            }
+        }
+
+        let exposed = settings.expose.iter().map(|name| match env::var_os(name) {
+            Some(value) => value
+                .to_str()
+                .and_then(|value| value.strip_prefix("unix://"))
+                .map_or(PathBuf::from(&value), PathBuf::from),
+            None => machine.resolve(&repo.root, name.as_ref()),
+        });
+        let exposed: Vec<_> = exposed.filter_map(|path| path.canonicalize().ok()).collect();
+        // A repository's config may hold a token in a remote's address.
+        let configs = submodules.chain([repo.git_dir.clone()]).map(|git_dir| git_dir.join("config"));
+        let moved = HIDDEN_BY_VARIABLE.into_iter().filter_map(env::var_os);
+        let moved = moved.flat_map(|value| Vec::from_iter(env::split_paths(&value)));
+        let secrets = HIDDEN.iter().flat_map(|name| [home.join(name), in_home(machine, name)]);
+        let secrets: BTreeSet<_> =
+            secrets.chain(configs).chain(moved).filter_map(|path| path.canonicalize().ok()).collect();
+        let secrets: Vec<_> =
+            secrets.into_iter().filter(|path| !exposed.iter().any(|shown| path.starts_with(shown))).collect();
+        rules.add(Rule::Hidden, secrets);
+        rules.add(
+            Rule::ReadOnly,
+            exposed.into_iter().filter(|path| rules.of(path) != Some(Rule::Writable)).collect::<Vec<_>>(),
+        );
+
         // What the command needs to read may lie in a private folder.
         let search_path = env::var_os("PATH").unwrap_or_default();
         let tools = env::split_paths(&search_path)
@@ -246,33 +291,6 @@ impl Workspace<'_> {
                 .chain(programs)
                 .chain(system)
                 .chain(access.readable.iter().cloned()),
-        );
-        // These stay read-only even below a folder that the user made writable.
-        let submodules = self.contents.submodules.iter().map(|submodule| submodule.git_dir.clone());
-        for path in [repo.root.clone(), repo.git_dir.clone(), factory.board.dir().to_owned()]
-            .into_iter()
-            .chain(submodules)
-        {
-            if rules.of(&path).is_some_and(|rule| rule != Rule::ReadOnly) && !granted.contains(&path) {
-                rules.add(Rule::ReadOnly, [path]);
-            }
-        }
-
-        let exposed = settings.expose.iter().map(|name| match env::var_os(name) {
-            Some(value) => PathBuf::from(value),
-            None => machine.resolve(&repo.root, name.as_ref()),
-        });
-        let exposed: Vec<_> = exposed.filter_map(|path| path.canonicalize().ok()).collect();
-        // The repository's config may hold a token in a remote's address.
-        let secrets = HIDDEN.iter().map(|name| home.join(name)).chain([repo.git_dir.join("config")]);
-        let sockets = env::var_os("SSH_AUTH_SOCK").map(PathBuf::from);
-        let secrets = secrets.chain(sockets).filter_map(|path| path.canonicalize().ok());
-        let secrets: Vec<_> =
-            secrets.filter(|path| !exposed.iter().any(|shown| path.starts_with(shown))).collect();
-        rules.add(Rule::Hidden, secrets);
-        rules.add(
-            Rule::ReadOnly,
-            exposed.into_iter().filter(|path| rules.of(path) != Some(Rule::Writable)).collect::<Vec<_>>(),
         );
 
         rules.0.sort_by_key(|(path, _)| path.components().count());
@@ -292,34 +310,47 @@ impl Rules {
     /// The rule that `path` falls under so far.
     fn of(&self, path: &Path) -> Option<Rule> {
         let real = path.ancestors().find_map(|path| path.canonicalize().ok())?;
-        let above = self.0.iter().filter(|(ruled, _)| real.starts_with(ruled));
+        self.as_spelled(&real)
+    }
+
+    fn as_spelled(&self, path: &Path) -> Option<Rule> {
+        let above = self.0.iter().filter(|(ruled, _)| path.starts_with(ruled));
         above.max_by_key(|(ruled, _)| ruled.components().count()).map(|(_, rule)| *rule)
     }
 
-    /// Makes readable those of `paths` that lie inside a private folder.
+    /// Makes readable those of `paths` that lie inside a private folder. Some are links there, such as the
+    /// folder that fnm puts on `PATH`, so each is needed both as it is spelled and where it leads.
     fn reveal(&mut self, paths: impl Iterator<Item = PathBuf>) {
-        for path in paths.filter(|path| path.is_absolute()).filter_map(|path| path.canonicalize().ok()) {
-            if self.of(&path) == Some(Rule::Private) && !self.0.iter().any(|(ruled, _)| *ruled == path) {
+        let plain = paths.filter(|path| path.is_absolute() && path.iter().all(|part| part != ".."));
+        let both = plain.filter_map(|path| Some([path.canonicalize().ok()?, path])).flatten();
+        // In order, so that a folder comes before the links in it, which cannot be mounted on.
+        for path in BTreeSet::from_iter(both) {
+            if self.as_spelled(&path) == Some(Rule::Private)
+                && !self.0.iter().any(|(ruled, _)| *ruled == path)
+            {
                 self.0.push((path, Rule::ReadOnly));
             }
         }
     }
 }
 
+/// Where a path under the home folder is, given the variables that move parts of that.
+fn in_home(machine: &Machine, path: &str) -> PathBuf {
+    let home = &machine.home;
+    match path.split_once('/') {
+        Some(("$CACHE", rest)) if cfg!(target_os = "macos") => home.join("Library/Caches").join(rest),
+        Some(("$CACHE" | ".cache", rest)) => machine.cache.join(rest),
+        Some((".cargo", rest)) => environment::cargo_home(home).join(rest),
+        Some((".config", rest)) => {
+            env::var_os("XDG_CONFIG_HOME").map_or(home.join(".config"), PathBuf::from).join(rest)
+        }
+        _ => home.join(path),
+    }
+}
+
 fn caches(machine: &Machine) -> Vec<PathBuf> {
-    let user_cache =
-        if cfg!(target_os = "macos") { machine.home.join("Library/Caches") } else { machine.cache.clone() };
-    let cargo_home = env::var_os("CARGO_HOME").map_or(machine.home.join(".cargo"), PathBuf::from);
-    let place = |folder: &&str| match folder.split_once('/') {
-        Some(("$CACHE", rest)) => user_cache.join(rest),
-        Some((".cargo", rest)) => cargo_home.join(rest),
-        _ => machine.home.join(folder),
-    };
-    CACHES
-        .iter()
-        .filter(|(program, _)| which::which(program).is_ok())
-        .flat_map(|(_, folders)| folders.iter().map(&place))
-        .collect()
+    let in_use = CACHES.iter().filter(|(program, _)| which::which(program).is_ok());
+    in_use.flat_map(|(_, folders)| folders.iter().map(|folder| in_home(machine, folder))).collect()
 }
 
 fn mounts(rules: &[(PathBuf, Rule)], empty_file: &Path) -> Vec<OsString> {
