@@ -5,6 +5,7 @@ use anyhow::Result;
 use bop_core::board::{self, Board};
 use bop_core::disk::{self, MIB};
 use bop_core::format::config::Config;
+use bop_core::repo::git::{self, Git};
 use bop_core::repo::{self, Location};
 use serde_json::{Value, json};
 
@@ -51,7 +52,9 @@ pub fn create(app: &App) -> Result<(Board, Vec<PathBuf>)> {
     let config = if dir.join("config.toml").exists() {
         String::new()
     } else {
-        config(&at.root, &at.first_target(&dir)?)
+        let target = at.first_target(&dir)?;
+        let listing = ["ls-tree", "-r", "-z", "--name-only", &git::branch_ref(&target)];
+        config(&propose(&at.root, &Git::at(&at.git_dir, &at.root).paths(&listing)?), &target)
     };
     Board::init(&dir, &config)
 }
@@ -77,6 +80,7 @@ pub fn describe(board: &Board) -> Result<()> {
         ),
         row("agents", &agents, "none found; install one, such as claude or codex"),
     ];
+    rows.push(row("git hooks", &["not run, as the checks take their place".into()], ""));
     let optional = [("set-up", &config.workspace.setup), ("protected", &config.gate.protected)];
     rows.extend(
         optional.iter().filter(|(_, values)| !values.is_empty()).map(|(name, values)| row(name, values, "")),
@@ -106,7 +110,7 @@ struct Proposal {
     protected: Vec<String>,
 }
 
-fn propose(root: &Path) -> Proposal {
+fn propose(root: &Path, tracked: &[PathBuf]) -> Proposal {
     let has = |name: &str| root.join(name).exists();
     // A manifest that cannot be read proposes nothing.
     let read = |name: &str| disk::read_text(&root.join(name), MIB).unwrap_or_default().unwrap_or_default();
@@ -123,13 +127,22 @@ fn propose(root: &Path) -> Proposal {
             checks.push(if manager == "bun" { "bun run test".into() } else { format!("{manager} test") });
         }
     }
+    // pytest fails where it finds no test, and that would hold up every job.
+    let has_python_tests = tracked
+        .iter()
+        .filter_map(|file| file.file_name()?.to_str()?.strip_suffix(".py"))
+        .any(|name| name.starts_with("test_") || name.ends_with("_test"));
     if has("uv.lock") {
         setup.push("uv sync".into());
-        checks.push("uv run --with pytest pytest".into());
+        checks.extend(has_python_tests.then(|| "uv run --with pytest pytest".into()));
     } else if ["pyproject.toml", "setup.py", "requirements.txt", "pytest.ini"].into_iter().any(has) {
         let package = (has("setup.py")
             || ["[project]", "[build-system]"].iter().any(|table| read("pyproject.toml").contains(table)))
-        .then_some(" -e .".into());
+        .then(|| {
+            // pip passes over an extra that the project does not have.
+            let extras = read("pyproject.toml").contains("optional-dependencies");
+            if extras { " -e '.[dev,test,tests]'" } else { " -e ." }.into()
+        });
         let lists = ["requirements.txt", "requirements-dev.txt"]
             .into_iter()
             .filter(|list| has(list))
@@ -139,10 +152,13 @@ fn propose(root: &Path) -> Proposal {
             ".venv/bin/pip install --quiet pytest{}",
             package.into_iter().chain(lists).collect::<String>()
         ));
-        checks.push(".venv/bin/python -m pytest".into());
+        checks.extend(has_python_tests.then(|| ".venv/bin/python -m pytest".into()));
     }
     let by_manifest = [
-        ("Cargo.toml", "cargo test"),
+        (
+            "Cargo.toml",
+            if read("Cargo.toml").contains("[workspace") { "cargo test --workspace" } else { "cargo test" },
+        ),
         ("go.mod", "go test ./..."),
         ("pom.xml", "mvn --batch-mode test"),
         ("gradlew", "./gradlew test"),
@@ -178,8 +194,7 @@ fn propose(root: &Path) -> Proposal {
     proposal
 }
 
-fn config(root: &Path, target: &str) -> String {
-    let Proposal { setup, checks, protected } = propose(root);
+fn config(Proposal { setup, checks, protected }: &Proposal, target: &str) -> String {
     // A JSON string is a TOML string too.
     let list = |items: &[String]| {
         format!("[{}]", items.iter().map(|item| json!(item).to_string()).collect::<Vec<_>>().join(", "))
@@ -202,7 +217,7 @@ timeout_seconds = {timeout}
 # notify = "cat >> ~/bop-events.jsonl"
 
 [gate]
-# Must pass on the merged result before any job lands.
+# Must pass on the merged result before any job lands. They take the place of git hooks, which do not run.
 checks = {checks}
 # A job that changes these paths waits for `bop approve`.
 protected = {protected}
@@ -223,9 +238,9 @@ expose = []
         target = json!(target),
         workers = defaults.max_workers,
         timeout = defaults.timeout_seconds,
-        checks = list(&checks),
-        protected = list(&protected),
-        setup = list(&setup),
+        checks = list(checks),
+        protected = list(protected),
+        setup = list(setup),
         keep = list(&defaults.workspace.keep),
     )
 }
