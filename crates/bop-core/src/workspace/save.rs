@@ -34,17 +34,13 @@ impl Workspace<'_> {
             let mirror = self.submodule_mirror(submodule);
             let foreign =
                 Foreign { keep: &contents.keep, kept: &[], secrets: &BTreeSet::new(), is_placed: &|_| false };
-            let Snapshot { commit, others, .. } =
+            let Snapshot { commit, others, trouble } =
                 mirror.snapshot(&[&submodule.commit], &foreign, &to.message)?;
+            let what =
+                format!("the changes to the submodule {}, in that repository,", submodule.path.display());
+            notes.extend(trouble.map(|why| format!("saved {what} without the agent's own commits: {why}")));
             for commit in others.into_iter().chain([commit]).filter(|commit| *commit != submodule.commit) {
-                notes.push(set_aside(
-                    &mirror.git,
-                    &commit,
-                    &format!(
-                        "the changes to the submodule {}, in that repository,",
-                        submodule.path.display()
-                    ),
-                )?);
+                notes.push(set_aside(&mirror.git, &commit, &what)?);
             }
         }
 
