@@ -1,6 +1,6 @@
 //! The one place that starts and ends processes.
 //!
-//! Every child leads a session of its own, so it has no terminal to prompt on and Ctrl-C does not cut it
+//! Every child leads a process group and has no terminal, so it cannot prompt and Ctrl-C does not cut it
 //! short. Descendants are found in two ways: by ancestry while their supervisor lives, and by a *mark*, a
 //! variable in their environment, after it has died.
 
@@ -10,7 +10,7 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -42,13 +42,19 @@ pub fn mark_children(mark: &str) {
     OWN_MARK.get_or_init(|| mark_variable(mark));
 }
 
-/// A command in a session of its own, with nothing on its standard input.
+/// A command with no terminal, in a process group of its own, with nothing on its standard input.
 #[allow(unsafe_code)]
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.stdin(Stdio::null()).envs(OWN_MARK.get().map(|mark| (mark, "1")));
-    // SAFETY: `setsid` is async-signal-safe, and the closure allocates nothing.
-    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+    static HAS_TERMINAL: LazyLock<bool> = LazyLock::new(|| std::fs::File::open("/dev/tty").is_ok());
+    if *HAS_TERMINAL {
+        // SAFETY: `setsid` is async-signal-safe, and the closure allocates nothing.
+        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+    } else {
+        // This needs no `fork`, which makes it cheaper.
+        command.process_group(0);
+    }
     command
 }
 
@@ -322,6 +328,11 @@ pub fn end_process(pid: u32, started: Timestamp) -> Result<()> {
 pub fn terminate(pid: u32) -> Result<()> {
     let pid = i32::try_from(pid).ok().and_then(Pid::from_raw).context("not a process id")?;
     unless_gone(rustix::process::kill_process(pid, Signal::TERM))
+}
+
+/// In Unix seconds.
+pub fn boot_time() -> u64 {
+    System::boot_time().expect("Linux and macOS are supported")
 }
 
 pub fn host_name() -> String {

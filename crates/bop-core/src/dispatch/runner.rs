@@ -190,13 +190,13 @@ impl Runner<'_> {
         let (target_tip, branch_tip) = (factory.repo.tip(&self.git)?, self.git.branch(&branch)?);
         let start = self.starting_commit(&target_tip, branch_tip.as_deref())?;
 
-        let mut workspace = Workspace::for_run(factory, &job, &self.run_id)?;
+        let mut workspace = Workspace::for_run(factory, &self.git, &job, &self.run_id)?;
         let to = Destination {
             branch: (!self.reviews()).then(|| branch.clone()),
             branch_tip,
             message: format!("{}: {} by {}\n", self.card.id, self.card.meta.stage(), self.adapter.provider),
         };
-        let ran = (workspace.check_out(&self.git, &start, Some(&branch), &target_tip))
+        let ran = (workspace.check_out(&start, Some(&branch), &target_tip))
             .context("cannot make its workspace")
             .and_then(|()| self.run_in(&mut workspace, to, &format!("{target_tip}...{start}")));
         let saved = workspace.save();
@@ -206,7 +206,10 @@ impl Runner<'_> {
         ending.start_commit = Some(start);
         match saved {
             Err(error) => (ending.outcome, ending.reason) = (Outcome::Failed, format!("{error:#}")),
-            Ok(Saved { commit, notes }) => {
+            Ok(Saved { trouble: Some(trouble), .. }) => {
+                (ending.outcome, ending.reason) = (Outcome::Failed, trouble)
+            }
+            Ok(Saved { commit, notes, .. }) => {
                 note(&self.card, &notes)?;
                 // No agent was started if there is no commit.
                 ending.commit = Some(commit).filter(|commit| !commit.is_empty());

@@ -61,8 +61,8 @@ pub fn run(
         return Ok(Checked::Passed);
     }
 
-    let mut workspace = Workspace::for_gate(factory)?;
-    if let Err(error) = workspace.check_out(git, commit, None, &factory.repo.tip(git)?) {
+    let mut workspace = Workspace::for_gate(factory, git)?;
+    if let Err(error) = workspace.check_out(commit, None, &factory.repo.tip(git)?) {
         let how = format!("failed: {error:#}");
         return Ok(Checked::Failed(Failure {
             command: "git checkout".into(),

@@ -105,7 +105,7 @@ pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> R
     {
         log.warn(&format!("the branches of merged jobs are kept: {error:#}"));
     }
-    Ok(())
+    factory.repo.refresh()
 }
 
 /// The last card moves last, so that a job that is half moved is still seen at the gate.

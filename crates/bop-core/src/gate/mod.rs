@@ -33,6 +33,8 @@ const POLL: Duration = Duration::from_secs(2);
 /// Trying a red target again costs a run of the checks, so the wait doubles between these.
 const FIRST_BACKOFF: Duration = Duration::from_secs(15);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
+/// While agents are at work, rounds begin no closer together than this, as each has a cost of its own.
+const GATHER: Duration = Duration::from_millis(700);
 const UPSTREAM_POLL: Duration = Duration::from_secs(30);
 
 pub fn serve(board: &Board, machine: &Machine, mode: Mode, log: &dyn Log) -> Result<()> {
@@ -132,6 +134,8 @@ struct Gate {
     /// The card that is having its second try, and the command that failed in its first.
     suspect: Option<(String, String)>,
     moved_any: bool,
+    /// When the last round began.
+    began: Option<Instant>,
     /// When the upstream was last looked at, and where it and the target were.
     followed: Option<(Instant, Tips)>,
 }
@@ -163,7 +167,16 @@ impl Gate {
         if shift.mode == Mode::Once {
             due.truncate(usize::from(!self.moved_any));
         }
+        let gathering = self.began.and_then(|began| GATHER.checked_sub(began.elapsed()));
+        if !due.is_empty()
+            && gathering.is_some()
+            && shift.mode != Mode::Once
+            && shift.watch.index.cards(State::Running).len() > 0
+        {
+            return Ok(Next::Wait(gathering));
+        }
         if !due.is_empty() {
+            self.began = Some(Instant::now());
             shift.freshen()?;
             let dirs: Vec<_> = due.iter().map(|card| card.dir.clone()).collect();
             let played = Round::new(self, shift, due).and_then(|mut round| round.play());

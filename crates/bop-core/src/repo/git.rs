@@ -6,6 +6,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{ChildStdout, Command, Output, Stdio};
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -56,14 +57,18 @@ pub struct Change {
     pub becomes_submodule: bool,
 }
 
+type Reader = (Helper, BufReader<ChildStdout>);
+
 /// git, aimed at one repository and one working tree.
+#[derive(Clone)]
 pub struct Git {
     tree: PathBuf,
     git_dir: Option<PathBuf>,
     index: Option<PathBuf>,
     settings: Vec<String>,
     /// One `cat-file` answers every look-up, as a process for each would cost more than the rest of a run.
-    reader: RefCell<Option<(Helper, BufReader<ChildStdout>)>>,
+    /// Clones share it.
+    reader: Rc<RefCell<Option<Reader>>>,
 }
 
 impl Git {
@@ -74,7 +79,7 @@ impl Git {
             git_dir: None,
             index: None,
             settings: Vec::new(),
-            reader: RefCell::default(),
+            reader: Rc::default(),
         }
     }
 
@@ -82,15 +87,9 @@ impl Git {
         Self { git_dir: Some(git_dir.to_owned()), ..Self::discover(tree) }
     }
 
-    /// The same, with no process of its own yet.
-    pub fn another(&self) -> Self {
-        let Self { tree, git_dir, index, settings, .. } = self;
-        Self {
-            git_dir: git_dir.clone(),
-            index: index.clone(),
-            settings: settings.clone(),
-            ..Self::discover(tree)
-        }
+    /// The same repository, with another working tree.
+    pub fn in_tree(&self, tree: &Path) -> Self {
+        Self { tree: tree.to_owned(), ..self.clone() }
     }
 
     pub fn with_index(self, index: &Path) -> Self {
@@ -168,6 +167,8 @@ impl Git {
         let mut reader = self.reader.borrow_mut();
         if reader.is_none() {
             let mut git = self.command(&["cat-file", "--batch-command"]);
+            // It may outlast a workspace.
+            git.current_dir(self.git_dir.as_ref().unwrap_or(&self.tree));
             // A partial clone would otherwise wait on the network, with no time limit.
             git.env("GIT_NO_LAZY_FETCH", "1")
                 .stdin(Stdio::piped())

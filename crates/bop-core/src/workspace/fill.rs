@@ -12,14 +12,8 @@ use crate::repo::git::{self, Git};
 impl Workspace<'_> {
     /// Makes the workspace hold `commit` and nothing of its last user's, apart from `workspace.keep`.
     /// `branch` is what the agent's own git is on.
-    pub fn check_out(
-        &mut self,
-        git: &Git,
-        commit: &str,
-        branch: Option<&str>,
-        target_tip: &str,
-    ) -> Result<()> {
-        let repo = &self.factory.repo;
+    pub fn check_out(&mut self, commit: &str, branch: Option<&str>, target_tip: &str) -> Result<()> {
+        let (repo, git) = (&self.factory.repo, &self.git.clone());
         let keep = self.factory.settings.config.workspace.keep.iter();
         let keep = keep.map(|name| name.trim_start_matches("./").trim_end_matches('/').to_owned()).collect();
         self.contents =

@@ -15,6 +15,9 @@ use crate::disk::{self, MIB};
 use crate::repo::Repo;
 use crate::repo::git::{self, Git, Oid};
 
+/// git tries each pathspec on each file, so with more than this it is quicker to give it none.
+const MAX_PATHSPECS: usize = 32;
+
 pub struct Mirror {
     pub git: Git,
     source: PathBuf,
@@ -53,7 +56,8 @@ pub struct Foreign<'a> {
 }
 
 impl Mirror {
-    pub fn new(repo: &Repo, source: &Path, tree: &Path, index: &Path) -> Self {
+    /// `source` is git in the repository that the checkout is of.
+    pub fn new(repo: &Repo, source: &Git, git_dir: &Path, tree: &Path, index: &Path) -> Self {
         // The user's ways of skipping files, and the limits of their disk, are about their own checkout.
         let whole_and_exact = [
             "core.sparseCheckout=false",
@@ -67,7 +71,8 @@ impl Mirror {
             "core.fileMode=true",
             "core.symlinks=true",
         ];
-        let git = Git::at(source, tree)
+        let git = source
+            .in_tree(tree)
             .with_index(index)
             .with_settings(whole_and_exact)
             .with_settings(repo.identity());
@@ -92,7 +97,7 @@ impl Mirror {
                 .map_or(section.to_owned(), |(section, sub)| format!("{section} {}", quoted(sub)));
             writeln!(settings, "[{section}]\n\t{name} = {}", quoted(value)).expect("a string takes any text");
         }
-        Self { git, source: source.to_owned(), tree: tree.to_owned(), index: index.to_owned(), settings }
+        Self { git, source: git_dir.to_owned(), tree: tree.to_owned(), index: index.to_owned(), settings }
     }
 
     /// Leaves the files of `commit`, and what `keep` matches if git ignores it or `kept` names it.
@@ -107,20 +112,34 @@ impl Mirror {
                 disk::remove(&self.tree)?;
             }
             fs_err::create_dir_all(&self.tree)?;
-            let sweep = Sweep::of(&self.tree, keep)?;
+            let sweep = Sweep::of(&self.tree, &self.index, commit, keep)?;
             let cold = disk::entries(&self.tree)?.is_empty();
             let repositories = sweep.repositories.iter().map(|folder| self.tree.join(folder).join(".git"));
             // A link holds nothing to keep, and may lead to a folder that other checkouts build into.
             let links = sweep.kept.iter().map(|path| self.tree.join(path)).filter(|path| path.is_symlink());
             let lock = self.index.with_added_extension("lock");
             repositories.chain(links).chain([lock]).try_for_each(|path| disk::remove(&path))?;
-            self.git.run(&["read-tree", "--reset", "-u", commit])?;
-            if !cold {
-                clean("-ffdxq", keep)?;
+            let reset = || self.git.run(&["read-tree", "--reset", "-u", commit]).map(drop);
+            if cold {
+                return reset().and_then(|()| sweep::backdate(&self.tree, &self.index, commit));
             }
-            // A folder of source code can have the name of a cache, as in `src/target`.
-            let is_named = |path: &PathBuf| kept.iter().any(|name| Path::new(name.trim_matches('/')) == path);
-            if sweep.kept.iter().all(is_named) { Ok(()) } else { clean("-ffdq", kept) }
+            if !sweep.is_complete(kept) {
+                reset()?;
+                clean("-ffdxq", keep)?;
+                return clean("-ffdq", kept);
+            }
+            // New files go first, as one of them may be a link that a touched file's path leads through.
+            let new = sweep.new_files.iter().chain(sweep.new_folders.iter().rev());
+            new.map(|path| self.tree.join(path)).try_for_each(|path| disk::remove(&path))?;
+            if !sweep.touched.is_empty() {
+                sweep.touched.iter().try_for_each(|path| disk::remove(&self.tree.join(path)))?;
+                reset()
+            } else if sweep.tree == Some(self.git.tree_of(commit)?) {
+                Ok(())
+            } else {
+                // Unlike a reset, this looks only at the files that differ. It refuses to overwrite a cache.
+                self.git.run(&["read-tree", "-m", "-u", commit]).map(drop).or_else(|_| reset())
+            }
         };
         let discard = || disk::remove(&self.tree).and_then(|()| disk::remove(&self.index));
         // Whatever the last user did to the workspace, a cold start gets past it.
@@ -194,7 +213,7 @@ impl Mirror {
 
     /// What differs from the commit that was checked out, and is not ignored.
     pub fn changed_files(&self, kept: &[String]) -> Result<Vec<PathBuf>> {
-        changed_files(&self.git, kept)
+        changed_files(&self.git, kept, &[])
     }
 
     /// The agent's `HEAD`, and its other branches and stashes, with their objects copied to the repository.
@@ -226,7 +245,7 @@ impl Mirror {
     /// Commits the checkout as it is, on top of whatever the agent committed. `known` starts with the commit
     /// that was checked out.
     pub fn snapshot(&self, known: &[&str], foreign: &Foreign, message: &str) -> Result<Snapshot> {
-        let sweep = Sweep::of(&self.tree, foreign.keep)?;
+        sweep::grant(&self.tree, 0o700)?;
         // The files are saved even if the agent broke its repository.
         let ((head, mut others), trouble) = match self.import_commits(known) {
             Ok(commits) => (commits, None),
@@ -245,14 +264,22 @@ impl Mirror {
         disk::remove(&copy)?;
         disk::remove(&copy.with_added_extension("lock"))?;
         let linked = disk::if_found(fs_err::hard_link(&self.index, &copy))?.is_some();
-        let git = self.git.another().with_index(&copy);
+        let git = self.git.clone().with_index(&copy);
         if head != known[0] || !linked {
             git.run(&["read-tree", "--reset", "-i", &head])?;
         }
 
-        let (nested, mut gone) = self.nested_repositories(&git, &copy, sweep.repositories)?;
+        let sweep = Sweep::of(&self.tree, &copy, &head, foreign.keep)?;
+        let suspects: Vec<_> = sweep.touched.iter().chain(&sweep.new_files).cloned().collect();
+        let only = Some(suspects)
+            .filter(|suspects| sweep.is_complete(foreign.kept) && suspects.len() <= MAX_PATHSPECS);
+        let (nested, mut gone) = self.nested_repositories(&git, sweep)?;
+        let files = match only {
+            Some(only) if only.is_empty() => Vec::new(),
+            only => files_to_save(&git, &head, nested, &only.unwrap_or_default(), foreign)?,
+        };
         let mut present = Vec::new();
-        for file in files_to_save(&git, &head, nested, foreign)? {
+        for file in files {
             let place = self.tree.join(&file);
             let below_link = file.ancestors().skip(1).any(|above| self.tree.join(above).is_symlink());
             let kind = if below_link { None } else { disk::if_found(fs_err::symlink_metadata(&place))? };
@@ -279,15 +306,10 @@ impl Mirror {
 
     /// Those of `found` that are not submodules, and the folders that the agent committed as if they were.
     /// Also returns the pointers that it dropped from the index, as their folders are gone.
-    fn nested_repositories(
-        &self,
-        git: &Git,
-        index: &Path,
-        mut found: Vec<PathBuf>,
-    ) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
-        // Most indexes hold no pointer, and its mode is stored as it is: see gitformat-index(5).
-        let has_pointer = fs_err::read(index)?.windows(4).any(|bytes| bytes == 0o160000_u32.to_be_bytes());
-        let entries = if has_pointer { git.feed(&["ls-files", "-z", "--stage"], &[])? } else { Vec::new() };
+    fn nested_repositories(&self, git: &Git, sweep: Sweep) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+        let mut found = sweep.repositories;
+        let entries =
+            if sweep.has_pointers { git.feed(&["ls-files", "-z", "--stage"], &[])? } else { Vec::new() };
         let mut gone = Vec::new();
         let pointers = git::fields(&entries).filter(|entry| entry.starts_with(b"160000 "));
         for pointer in pointers.filter_map(|entry| after(b'\t', entry)) {
@@ -321,7 +343,13 @@ fn after(separator: u8, entry: &[u8]) -> Option<PathBuf> {
 /// What the agent changed since `head`, also in `nested` repositories. Those would be committed as pointers to
 /// nowhere, but git looks into any folder where it tracks a file. So each is given one that does not exist,
 /// and that is then listed as deleted.
-fn files_to_save(git: &Git, head: &str, mut nested: Vec<PathBuf>, foreign: &Foreign) -> Result<Vec<PathBuf>> {
+fn files_to_save(
+    git: &Git,
+    head: &str,
+    mut nested: Vec<PathBuf>,
+    only: &[PathBuf],
+    foreign: &Foreign,
+) -> Result<Vec<PathBuf>> {
     let (mut opened, mut files) = (BTreeSet::new(), None);
     loop {
         nested.retain(|folder| !folder.ancestors().any(foreign.is_placed) && opened.insert(folder.clone()));
@@ -334,7 +362,7 @@ fn files_to_save(git: &Git, head: &str, mut nested: Vec<PathBuf>, foreign: &Fore
             entry
         };
         git.feed_paths(&["update-index", "-z", "--index-info"], &Vec::from_iter(nested.iter().map(entry)))?;
-        let mut listed = changed_files(git, foreign.kept)?;
+        let mut listed = changed_files(git, foreign.kept, only)?;
         listed.retain(|file| !(foreign.is_placed)(file) && !foreign.secrets.contains(file));
         // The sweep does not look into a folder that is named like a cache.
         let is_folder = |file: &&PathBuf| file.as_os_str().as_encoded_bytes().ends_with(b"/");
@@ -344,10 +372,11 @@ fn files_to_save(git: &Git, head: &str, mut nested: Vec<PathBuf>, foreign: &Fore
 }
 
 /// `git status` and `git add` would not do: they run git in any nested repository, under settings that the
-/// agent wrote.
-fn changed_files(git: &Git, kept: &[String]) -> Result<Vec<PathBuf>> {
+/// agent wrote. If `only` is empty, git looks at the whole checkout.
+fn changed_files(git: &Git, kept: &[String], only: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut args =
-        ["ls-files", "-z", "--others", "--modified", "--exclude-standard"].map(String::from).to_vec();
-    args.extend(kept.iter().map(|pattern| format!("--exclude={pattern}")));
+        ["ls-files", "-z", "--others", "--modified", "--exclude-standard"].map(PathBuf::from).to_vec();
+    args.extend(kept.iter().map(|pattern| format!("--exclude={pattern}").into()));
+    args.extend([PathBuf::from("--")].into_iter().chain(only.iter().cloned()));
     git.paths(&args)
 }

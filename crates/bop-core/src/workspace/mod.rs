@@ -33,7 +33,7 @@ use crate::format::names;
 use crate::machine::Machine;
 use crate::process;
 use crate::repo::Repo;
-use crate::repo::git::Oid;
+use crate::repo::git::{Git, Oid};
 
 /// The gate has a slot to itself, so that no agent can leave anything in the folders that it keeps.
 const GATE_SLOT: usize = 0;
@@ -61,6 +61,8 @@ pub struct Destination {
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Work {
+    /// When the machine had been started, in Unix seconds.
+    boot: u64,
     to: Destination,
     contents: Contents,
 }
@@ -94,6 +96,8 @@ pub struct Saved {
     pub commit: Oid,
     /// Lines for the card's log, which name what was set aside.
     pub notes: Vec<String>,
+    /// Why the work is not on the branch, if it had to be set aside.
+    pub trouble: Option<String>,
 }
 
 impl Pool {
@@ -139,7 +143,7 @@ impl Pool {
         made.with_context(|| format!("cannot make {} for workspaces; set XDG_CACHE_HOME", self.dir.display()))
     }
 
-    fn try_take<'a>(&self, factory: &'a Factory, slot: usize) -> Result<Option<Workspace<'a>>> {
+    fn try_take<'a>(&self, factory: &'a Factory, git: &Git, slot: usize) -> Result<Option<Workspace<'a>>> {
         let dir = self.dir.join(slot.to_string());
         if !dir.is_dir() {
             self.make_dir()?;
@@ -148,11 +152,12 @@ impl Pool {
         let tree = dir.join(project_name(&factory.repo));
         Ok(Flock::try_take(&dir)?.map(|lock| Workspace {
             factory,
+            git: git.clone(),
             slot,
             dir,
             tree,
             contents: Contents::default(),
-            _lock: lock,
+            lock,
         }))
     }
 
@@ -169,19 +174,21 @@ fn project_name(repo: &Repo) -> String {
 
 pub struct Workspace<'a> {
     factory: &'a Factory,
+    git: Git,
     pub slot: usize,
     dir: PathBuf,
     pub tree: PathBuf,
     contents: Contents,
-    _lock: Flock,
+    lock: Flock,
 }
 
 impl<'a> Workspace<'a> {
     /// Takes the lowest free slot for a run.
-    pub fn for_run(factory: &'a Factory, job: &str, run_id: &str) -> Result<Self> {
+    pub fn for_run(factory: &'a Factory, git: &Git, job: &str, run_id: &str) -> Result<Self> {
         let pool = &factory.pool;
         for slot in (GATE_SLOT + 1..).filter(|&slot| !pool.claim_path(slot).exists()) {
-            if let Some(workspace) = pool.try_take(factory, slot)?.filter(|_| !pool.claim_path(slot).exists())
+            if let Some(workspace) =
+                pool.try_take(factory, git, slot)?.filter(|_| !pool.claim_path(slot).exists())
             {
                 workspace.write_claim(
                     &Claim { job: job.into(), run_id: run_id.into(), work: None },
@@ -193,8 +200,8 @@ impl<'a> Workspace<'a> {
         unreachable!("there are more slots than runs")
     }
 
-    pub fn for_gate(factory: &'a Factory) -> Result<Self> {
-        factory.pool.try_take(factory, GATE_SLOT)?.context("the gate's workspace is in use")
+    pub fn for_gate(factory: &'a Factory, git: &Git) -> Result<Self> {
+        factory.pool.try_take(factory, git, GATE_SLOT)?.context("the gate's workspace is in use")
     }
 
     /// Saves the work that dead runs left: those of `job`, or all. Returns lines for the card's log.
@@ -210,7 +217,7 @@ impl<'a> Workspace<'a> {
             };
             let is_wanted = |claim: &Claim| job.is_none_or(|job| claim.job == job);
             while read()?.as_ref().map_or(job.is_none() && pool.claim_path(slot).exists(), is_wanted) {
-                match pool.try_take(factory, slot)? {
+                match pool.try_take(factory, &factory.repo.git(), slot)? {
                     Some(workspace) => match read()? {
                         Some(claim) if is_wanted(&claim) => {
                             process::end_marked(&claim.run_id)?;
@@ -232,18 +239,47 @@ impl<'a> Workspace<'a> {
     }
 
     fn mirror(&self) -> Mirror {
-        Mirror::new(&self.factory.repo, &self.factory.repo.at.git_dir, &self.tree, &self.dir.join("index"))
+        Mirror::new(
+            &self.factory.repo,
+            &self.git,
+            &self.factory.repo.at.git_dir,
+            &self.tree,
+            &self.dir.join("index"),
+        )
     }
 
     fn submodule_mirror(&self, submodule: &Submodule) -> Mirror {
         let index =
             self.dir.join(format!("index.{}", names::digest(submodule.path.as_os_str().as_encoded_bytes())));
-        Mirror::new(&self.factory.repo, &submodule.git_dir, &self.tree.join(&submodule.path), &index)
+        let tree = self.tree.join(&submodule.path);
+        Mirror::new(
+            &self.factory.repo,
+            &Git::at(&submodule.git_dir, &tree),
+            &submodule.git_dir,
+            &tree,
+            &index,
+        )
+    }
+
+    /// Waits until the filesystem's clock has moved on since the checkout, so that any change to a file
+    /// shows in its time.
+    fn let_clock_tick(&self) -> Result<()> {
+        let checked_out = changed_at(&self.dir.join("index"));
+        // A clock that was set back would take as long to catch up.
+        for _ in 0..3000 {
+            self.lock.folder().set_modified(std::time::SystemTime::now())?;
+            if changed_at(&self.dir) > checked_out {
+                break;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
     }
 
     /// From here on, whatever is in the workspace is the agent's work, and outlasts a crash.
     pub fn begin(&mut self, job: &str, run_id: &str, to: Destination) -> Result<()> {
-        let work = Some(Work { to, contents: std::mem::take(&mut self.contents) });
+        let work =
+            Some(Work { boot: process::boot_time(), to, contents: std::mem::take(&mut self.contents) });
         self.write_claim(&Claim { job: job.into(), run_id: run_id.into(), work }, Durability::Synced)
     }
 

@@ -199,6 +199,7 @@ impl Workspace<'_> {
     }
 
     pub fn spawn(&self, command: &mut Command) -> Result<Tree> {
+        self.let_clock_tick()?;
         Tree::spawn(command, matches!(self.factory.confinement, Confinement::Bubblewrap(_)))
     }
 

@@ -5,18 +5,20 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::mirror::{Foreign, Snapshot};
 use super::{Saved, Work, Workspace, changed_at};
-use crate::disk;
 use crate::repo::git::{self, Git, branch_ref};
+use crate::{disk, process};
 
+/// In seconds. The time of the boot is derived from the clock, which gets corrected.
+const BOOT_TIME_DRIFT: u64 = 5;
 /// No git holds a ref's lock for this long, unless it has died.
 const STALE_LOCK: Duration = Duration::from_secs(2);
 
 impl Workspace<'_> {
-    pub(super) fn commit(&self, run_id: &str, Work { to, contents }: &Work) -> Result<Saved> {
+    pub(super) fn commit(&self, run_id: &str, Work { boot, to, contents }: &Work) -> Result<Saved> {
         let mut notes = Vec::new();
         if self.tree.join(".git/index.lock").exists() {
             notes.push("cleared the index.lock that the run left in its workspace".to_owned());
@@ -63,11 +65,20 @@ impl Workspace<'_> {
                 notes.push(set_aside(git, &other, "a branch or stash that the agent left")?);
             }
         }
+        // A power cut can empty any file that was written shortly before, also one that was only checked out.
+        if boot.abs_diff(process::boot_time()) > BOOT_TIME_DRIFT {
+            notes.push(set_aside(
+                git,
+                &commit,
+                "what the run left when the machine went down, which may be damaged,",
+            )?);
+            return Ok(Saved { commit: contents.commit.clone(), notes, trouble: None });
+        }
         let Some(branch) = &to.branch else {
             if commit != contents.commit {
                 notes.push(set_aside(git, &commit, "the reviewer's edits, which do not land,")?);
             }
-            return Ok(Saved { commit: contents.commit.clone(), notes });
+            return Ok(Saved { commit: contents.commit.clone(), notes, trouble: None });
         };
 
         let lock = self.factory.repo.at.git_dir.join(branch_ref(branch) + ".lock");
@@ -79,13 +90,13 @@ impl Workspace<'_> {
         if let Some(tip) = tip.as_ref().filter(|&tip| Some(tip) != to.branch_tip.as_ref()) {
             // Either this was saved before a crash, or someone has committed to the branch meanwhile.
             if git.tree_of(tip)? == git.tree_of(&commit)? {
-                return Ok(Saved { commit: tip.clone(), notes });
+                return Ok(Saved { commit: tip.clone(), notes, trouble: None });
             }
             if let git::Merge::Clean(tree) = git.merge(tip, &commit)? {
                 let merged =
                     git.commit(&tree, &[tip, &commit], "Merge what was committed during the run\n", false)?;
                 git.move_ref(&branch_ref(branch), Some(tip), &merged, "bop: save")?;
-                return Ok(Saved { commit: merged, notes });
+                return Ok(Saved { commit: merged, notes, trouble: None });
             }
         }
         if tip.as_ref() != Some(&commit) {
@@ -98,8 +109,16 @@ impl Workspace<'_> {
                     "what was on the branch before, as the run's history leaves it out,",
                 )?);
             }
-            git.move_ref(&branch_ref(branch), tip.as_deref(), &commit, "bop: save")?;
+            // Another branch can be in the way, such as `job/a/b` of `job/a`.
+            if let Err(error) = git.move_ref(&branch_ref(branch), tip.as_deref(), &commit, "bop: save") {
+                ensure!(
+                    self.factory.full_disk().is_none() && !format!("{error:#}").contains("No space left"),
+                    error
+                );
+                let trouble = Some(format!("{error:#}; {}", set_aside(git, &commit, "its work")?));
+                return Ok(Saved { commit, notes, trouble });
+            }
         }
-        Ok(Saved { commit, notes })
+        Ok(Saved { commit, notes, trouble: None })
     }
 }

@@ -76,7 +76,6 @@ fn a_jj_working_copy_follows_landings_and_keeps_its_edits() {
         world.implementer("cp README.md b.txt");
         land(&world, "b");
         assert_eq!(world.sh("cat b.txt; jj diff --summary"), "mine", "{init}");
-        world.ok(&["merge-gate", "--drain"]);
         assert_eq!(world.sh("jj bookmark list -T name"), "main");
         assert_eq!(world.sh("jj log --no-graph -r '~::@' -T commit_id"), "", "{init}");
     }
