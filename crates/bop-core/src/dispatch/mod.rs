@@ -18,7 +18,7 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use self::plan::{Plan, Planner, Until};
-use self::providers::{Adapter, Rests};
+use self::providers::{Adapter, Rest, Rests};
 use self::runner::Order;
 pub use self::settle::{kill, retry};
 use crate::board::card::Card;
@@ -62,6 +62,7 @@ pub fn serve(
         errors: HashMap::new(),
         stuck: HashMap::new(),
         started_any: false,
+        done: None,
     };
     factory::serve(Service::Dispatcher, (board, machine), mode, log, |shift, _| dispatcher.tick(shift))?;
     let given_up: Vec<_> = dispatcher
@@ -101,6 +102,8 @@ struct Dispatcher {
     /// Since when each reason that needs the user has held.
     stuck: HashMap<(Option<String>, String), Instant>,
     started_any: bool,
+    /// How many cards were in `done/` when the dispatcher was last idle.
+    done: Option<usize>,
 }
 
 /// An error of bop's own with one card, such as a folder that it may not write to.
@@ -128,12 +131,24 @@ impl Dispatcher {
             return Ok(Next::Exit);
         }
         let running = !self.launched.is_empty() || shift.watch.index.cards(State::Running).len() > 0;
+        if !running && shift.mode == Mode::Forever {
+            self.warm_up(shift);
+        }
         let patience = patience.into_iter().chain(running.then_some(PATROL)).min();
         Ok(match shift.mode {
             _ if !self.launched.is_empty() => Next::Wait(patience),
             Mode::Drain if self.errors.values().any(|error| error.count >= MAX_ERRORS) => Next::Exit,
             _ => Next::Idle(patience),
         })
+    }
+
+    /// Has a workspace ready for the next card, at the start and whenever the gate has taken a job.
+    fn warm_up(&mut self, shift: &Shift) {
+        let done = shift.watch.index.cards(State::Done).len();
+        if self.done.replace(done).is_none_or(|before| done < before) && shift.factory.full_disk().is_none() {
+            // Whatever keeps it from being ready is the next card's to report.
+            Workspace::warm_up(&shift.factory).unwrap_or(());
+        }
     }
 
     fn start_up(&mut self, shift: &mut Shift) -> Result<()> {
@@ -305,10 +320,10 @@ impl Dispatcher {
             .map(|key| (key.clone(), before.get(&key).copied().unwrap_or_else(Instant::now)))
             .collect();
         let mut patience = None;
+        // A runner has told of a provider that needs the user.
+        let rests = Vec::from_iter(Rests::read(&shift.factory.board).current().map(Rest::describe));
         for ((id, reason), since) in &self.stuck {
-            // A runner has told of a provider that needs the user.
-            let told =
-                Rests::read(&shift.factory.board).current().any(|rest| reason.contains(&rest.describe()));
+            let told = rests.iter().any(|rest| reason.contains(rest));
             if id.is_some() && since.elapsed() < SETTLING && shift.mode == Mode::Forever {
                 patience = Some(SETTLING);
             } else if !told {

@@ -200,6 +200,15 @@ impl<'a> Workspace<'a> {
         unreachable!("there are more slots than runs")
     }
 
+    /// Brings the slot that the next run will take up to the target's tip.
+    pub fn warm_up(factory: &'a Factory) -> Result<()> {
+        let git = factory.repo.git();
+        let tip = factory.repo.tip(&git)?;
+        let mut workspace = Self::for_run(factory, &git, "", "warming")?;
+        let checked_out = workspace.check_out(&tip, None, &tip);
+        workspace.save().and(checked_out)
+    }
+
     pub fn for_gate(factory: &'a Factory, git: &Git) -> Result<Self> {
         factory.pool.try_take(factory, git, GATE_SLOT)?.context("the gate's workspace is in use")
     }
