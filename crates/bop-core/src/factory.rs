@@ -172,20 +172,20 @@ pub fn serve(
         let mut shift =
             Shift { machine, mode, log, watch, factory, opened: Instant::now(), said: HashSet::new() };
         let (mut after_death, mut trouble) = (lock.reclaimed, None::<(Instant, String)>);
+        let drains = matches!(mode, Mode::Drain | Mode::Attended);
         while !shift.watch.stopping {
             let patience = match shift.reload_settings().and_then(|()| tick(&mut shift, after_death)) {
                 Ok(Next::Exit) => break,
-                Ok(Next::Idle(_)) if mode == Mode::Drain && shift.is_drained(service)? => break,
+                Ok(Next::Idle(_)) if drains && shift.is_drained(service)? => break,
                 Ok(next @ (Next::Wait(patience) | Next::Idle(patience))) => {
                     (after_death, trouble) = (false, None);
                     // Nothing signals the end of a service that is killed, so one that waits on the other looks.
-                    let draining = mode == Mode::Drain && matches!(next, Next::Idle(_));
-                    patience.into_iter().chain(draining.then_some(RETRY)).min()
+                    patience.or((drains && matches!(next, Next::Idle(_))).then_some(RETRY))
                 }
                 Err(error) => {
                     let reason = format!("{error:#}");
                     let (since, known) = trouble.get_or_insert((Instant::now(), String::new()));
-                    if mode != Mode::Forever && since.elapsed() > PATIENCE {
+                    if matches!(mode, Mode::Once | Mode::Drain) && since.elapsed() > PATIENCE {
                         return Err(error);
                     }
                     if *known != reason {

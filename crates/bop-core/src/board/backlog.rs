@@ -154,7 +154,5 @@ fn inherit(meta: &mut Meta, dealer: &Card) {
             meta.stage_providers.entry(stage).or_insert(provider.clone());
         }
     }
-    meta.decision_required |= from.decision_required;
-    meta.acceptance_criteria.retain(|own| !from.acceptance_criteria.contains(own));
-    meta.acceptance_criteria.splice(0..0, from.acceptance_criteria.iter().cloned());
+    meta.tighten(from);
 }

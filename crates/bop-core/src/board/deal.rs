@@ -59,6 +59,7 @@ impl Draft {
             dealt: Vec::new(),
             depth: 0,
             summary: None,
+            conflicts: Vec::new(),
             ..Meta::parse(&template.meta)?
         };
         forget_history(&mut meta);
@@ -184,8 +185,9 @@ fn forget_history(meta: &mut Meta) {
         runs: Vec::new(),
         gate_runs: Vec::new(),
         next: None,
+        next_undealt: false,
+        passed_on: None,
         head_commit: None,
-        conflicts: Vec::new(),
         approved_commit: None,
         landed_commit: None,
         hold_reason: None,

@@ -158,14 +158,23 @@ pub fn conclude(
     change(&mut meta);
     let follower = decide(&mut meta, sequel);
     meta.next = follower.map(|stage| board.free_id(&format!("{}-{stage}", card.job()))).transpose()?;
+    meta.passed_on = meta.next.is_some().then(|| meta.guards());
+    // A card that is still to be moved shows by that that its sequel may be missing.
+    meta.next_undealt = meta.next.is_some() && card.state == State::Done;
     card.update(|stored| *stored = meta)
 }
 
 /// Deals the card that a concluded one names, and moves that one to where its `meta.json` says.
 pub fn carry_on(board: &Board, config: &Config, card: &mut Locked) -> Result<()> {
     while let Some(id) = card.meta.next.clone() {
-        match board.card_named(&id, &State::ALL)? {
+        let is_due = card.state != State::Done || card.meta.next_undealt;
+        match if is_due { board.card_named(&id, &State::ALL)? } else { board.look_up(&id)? } {
             Some(next) if follows(&next, card) => break,
+            // Deleting a card must not bring its job back to life.
+            _ if !is_due => bail!(
+                "its card {id} was removed; delete this one too, or have it dealt again by `bop retry {}`",
+                card.job()
+            ),
             Some(_) => {
                 let free = board.free_id(&id)?;
                 card.update(|meta| meta.next = Some(free))?;
@@ -181,6 +190,7 @@ pub fn carry_on(board: &Board, config: &Config, card: &mut Locked) -> Result<()>
             }
         }
     }
+    card.update(|meta| meta.next_undealt = false)?;
     let state = match &card.meta {
         Meta { failure_reason: Some(_), .. } => State::Failed,
         meta if meta.next.is_some() || meta.status() == Some(StageStatus::Done) => State::Done,

@@ -29,6 +29,8 @@ pub enum Mode {
     Once,
     /// Until nothing more can move.
     Drain,
+    /// The same for a `bop run`, whose user sees any trouble and can stop it, so trouble is waited out.
+    Attended,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

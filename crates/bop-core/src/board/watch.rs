@@ -105,7 +105,8 @@ impl Watch {
             self.watcher.unwatch(dir).unwrap_or(());
         }
         for dir in wanted.difference(&self.watched_cards) {
-            watch(&mut self.watcher, dir)?;
+            // A card that cannot be watched is left to the rescan.
+            watch(&mut self.watcher, dir).unwrap_or(());
             // It may have changed since it was read.
             self.sender.send(Wake::Files(Ok(notify::Event::default().add_path(dir.clone()))))?;
         }

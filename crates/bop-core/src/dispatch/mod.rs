@@ -25,7 +25,7 @@ use crate::board::card::Card;
 use crate::board::index::Index;
 use crate::board::journal::Today;
 use crate::board::service::{Mode, Service};
-use crate::board::{Board, State, job};
+use crate::board::{Board, State, job, trouble};
 use crate::factory::{self, Factory, Log, Next, Shift};
 use crate::format::{self, names};
 use crate::machine::Machine;
@@ -40,8 +40,8 @@ const SILENCE: Duration = Duration::from_secs(12);
 /// A card made by hand is incomplete for a moment, which is nothing to tell the user about.
 const SETTLING: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_secs(1);
-/// A service that is meant to end gives up on a card after this many errors of its own.
-const MAX_ERRORS: u32 = 5;
+/// After this many errors of its own with a card, the dispatcher tells the user, and no longer waits for it.
+const MAX_ERRORS: u32 = 3;
 
 pub fn serve(
     board: &Board,
@@ -65,12 +65,7 @@ pub fn serve(
         done: None,
     };
     factory::serve(Service::Dispatcher, (board, machine), mode, log, |shift, _| dispatcher.tick(shift))?;
-    let given_up: Vec<_> = dispatcher
-        .errors
-        .iter()
-        .filter(|(_, error)| mode == Mode::Once || error.count >= MAX_ERRORS)
-        .collect();
-    match given_up.first().filter(|_| mode != Mode::Forever) {
+    match dispatcher.errors.iter().next().filter(|_| mode == Mode::Once) {
         Some((id, error)) => bail!("{id}: {}", error.reason),
         None => Ok(()),
     }
@@ -78,12 +73,13 @@ pub fn serve(
 
 /// Whether a card is running, can start, or will when a cooldown ends.
 pub(crate) fn has_work(factory: &Factory, machine: &Machine, index: &Index) -> Result<bool> {
-    if index.cards(State::Running).any(|card| card.problem.is_none()) {
+    let is_sound = |card: &Card| trouble::of(&factory.board, card).is_none();
+    if index.cards(State::Running).any(|card| card.problem.is_none() && is_sound(card)) {
         return Ok(true);
     }
     let mut planner = Planner::new(factory, machine, index, &mut Today::new(&factory.board))?;
     Ok(index.cards(State::Pending).any(|card| match planner.plan(card) {
-        Plan::Start(_) => true,
+        Plan::Start(_) => is_sound(card),
         Plan::Wait(wait) => matches!(wait.until, Until::Time(_)),
     }))
 }
@@ -135,11 +131,7 @@ impl Dispatcher {
             self.warm_up(shift);
         }
         let patience = patience.into_iter().chain(running.then_some(PATROL)).min();
-        Ok(match shift.mode {
-            _ if !self.launched.is_empty() => Next::Wait(patience),
-            Mode::Drain if self.errors.values().any(|error| error.count >= MAX_ERRORS) => Next::Exit,
-            _ => Next::Idle(patience),
-        })
+        Ok(if self.launched.is_empty() { Next::Idle(patience) } else { Next::Wait(patience) })
     }
 
     /// Has a workspace ready for the next card, at the start and whenever the gate has taken a job.
@@ -179,17 +171,15 @@ impl Dispatcher {
             places.iter().for_each(|place| index.refresh(place));
             let card = places.iter().find_map(|place| index.at(place));
             unsettled |= !output.status.success();
+            let card = card.cloned();
             match card {
-                _ if output.status.code().is_some_and(|code| code != 0) => {
-                    self.blame(
-                        shift,
-                        &id,
-                        String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("error: "),
-                    );
+                Some(card) if output.status.code().is_some_and(|code| code != 0) => {
+                    let said = String::from_utf8_lossy(&output.stderr);
+                    self.blame(shift, &card, said.trim().trim_start_matches("error: "))?;
                 }
                 Some(card) if output.status.success() => {
-                    self.errors.remove(&id);
-                    shift.log.info(&outcome_line(card));
+                    self.absolve(shift, &card)?;
+                    shift.log.info(&outcome_line(&card));
                 }
                 _ if output.status.success() => {}
                 _ => shift.log.warn(&format!("{id}: its runner {}", process::describe(output.status))),
@@ -198,7 +188,8 @@ impl Dispatcher {
         Ok(unsettled)
     }
 
-    fn blame(&mut self, shift: &Shift, id: &str, reason: &str) {
+    fn blame(&mut self, shift: &mut Shift, card: &Card, reason: &str) -> Result<()> {
+        let id = &card.id;
         let last = self.errors.remove(id);
         if last.as_ref().is_none_or(|last| last.reason != reason) {
             shift.log.warn(&format!("{id}: {reason}"));
@@ -208,6 +199,16 @@ impl Dispatcher {
             if shift.factory.full_disk().is_some() { 0 } else { last.map_or(0, |last| last.count) + 1 };
         let retry_at = Instant::now() + RETRY * count.clamp(1, 30);
         self.errors.insert(id.to_owned(), Trouble { reason: reason.to_owned(), count, retry_at });
+        if count >= MAX_ERRORS {
+            trouble::note(&shift.factory.board, card, reason)?;
+            shift.needs_user(Some(id), reason)?;
+        }
+        Ok(())
+    }
+
+    fn absolve(&mut self, shift: &Shift, card: &Card) -> Result<()> {
+        self.errors.remove(&card.id);
+        trouble::clear(&shift.factory.board, &card.id)
     }
 
     fn is_backing_off(&self, card: &Card) -> bool {
@@ -223,7 +224,8 @@ impl Dispatcher {
         let running: Vec<_> =
             shift.watch.index.cards(State::Running).filter(|card| card.problem.is_none()).cloned().collect();
         for card in running {
-            let lease = lease::live(&card)?;
+            // Reaping reports a lease that cannot even be looked for.
+            let lease = lease::live(&card).unwrap_or_default();
             if let Some(lease) = &lease {
                 let known = silences.get(&card.id).filter(|(beat, _)| *beat == lease.heartbeat_at);
                 let silence = known.map_or(Duration::ZERO, |(_, silence)| *silence + watched);
@@ -243,10 +245,10 @@ impl Dispatcher {
                 Ok(false) => {}
                 Ok(true) => {
                     shift.log.info(&format!("{}: its runner is gone; its work is saved", card.id));
-                    self.errors.remove(&card.id);
+                    self.absolve(shift, &card)?;
                     shift.watch.rescan()?;
                 }
-                Err(error) => self.blame(shift, &card.id, &format!("{error:#}")),
+                Err(error) => self.blame(shift, &card, &format!("{error:#}"))?,
             }
         }
         Ok(())

@@ -98,8 +98,11 @@ pub fn render(factory: &Factory, card: &Card, provider: &str) -> Result<String> 
 }
 
 fn extras(card: &Card) -> String {
-    let deal = " For work that belongs in separate jobs, write `cards.yaml` there: a list of `id`, `description` and, if needed, `depends_on`.";
-    let deal = if backlog::may_deal(&card.meta) { deal } else { "" };
+    let deal = format!(
+        " For work that belongs in separate jobs, write `cards.yaml` there: a list of `id` and `description`, with `depends_on: [{}]` if they build on your change.",
+        card.job()
+    );
+    let deal = if backlog::may_deal(&card.meta) { deal.as_str() } else { "" };
     format!(
         "If you learn something that later jobs here need, write it in a sentence or two to `memory.md` in {}.{deal}",
         card.output().display()

@@ -114,6 +114,7 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     card.update(|meta| {
         (meta.id, meta.created, meta.worktree_branch) = (Some(id), Some(created), Some(branch));
         // The card may have been moved back by hand from anywhere.
+        meta.next_undealt = false;
         (meta.next, meta.failure_reason, meta.hold_reason, meta.landed_commit, meta.rejected) =
             (None, None, None, None, false);
         meta.runs
@@ -203,7 +204,7 @@ impl Runner<'_> {
 
         let mut ending = ran.unwrap_or_else(|error| Ending::new(Outcome::Failed, format!("{error:#}")));
         ending.report = settle::read_report(&self.card)?;
-        ending.start_commit = Some(start);
+        ending.start_commit = Some(start.clone());
         match saved {
             Err(error) => (ending.outcome, ending.reason) = (Outcome::Failed, format!("{error:#}")),
             Ok(Saved { trouble: Some(trouble), .. }) => {
@@ -215,6 +216,11 @@ impl Runner<'_> {
                 ending.commit = Some(commit).filter(|commit| !commit.is_empty());
                 if let Some(commit) = &ending.commit {
                     ending.changed = self.git.tree_of(commit)? != self.git.tree_of(&target_tip)?;
+                    for file in self.card.meta.conflicts.iter().filter(|file| !file.contains('\n')) {
+                        let [before, after] =
+                            [&start, commit].map(|commit| self.git.lookup(&format!("{commit}:{file}")));
+                        ending.resolved.extend((before? != after?).then(|| file.clone()));
+                    }
                 }
             }
         }
@@ -286,7 +292,7 @@ impl Runner<'_> {
             )? {
                 Ok(status) if status.success() => continue,
                 // A conflict in a manifest breaks set-up, and only the agent can resolve it.
-                Ok(_) if !card.meta.conflicts.is_empty() => break,
+                Ok(_) if !card.meta.conflicts.is_empty() && !self.reviews() => break,
                 Ok(status) => (Outcome::Failed, process::describe(status) + &last_line(&setup_log, from)?),
                 Err(stop) => stop,
             };

@@ -4,17 +4,17 @@ use std::io::Write;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail, ensure};
 
-use super::lease::{self, Lease};
+use super::lease::Lease;
 use super::providers::Rests;
 use crate::board::card::{Card, Locked};
 use crate::board::job::{self, Sequel};
 use crate::board::journal::Event;
-use crate::board::{Board, State, backlog};
+use crate::board::{Board, State, backlog, trouble};
 use crate::disk::{self, Durability, Flock, MIB};
 use crate::factory::Factory;
-use crate::format::meta::{self, IMPLEMENT_STAGE, Meta, Outcome};
+use crate::format::meta::{self, IMPLEMENT_STAGE, Meta, Outcome, StageStatus};
 use crate::format::report::Report;
 use crate::format::{self, shorten};
 use crate::machine::Machine;
@@ -38,6 +38,8 @@ pub struct Ending {
     /// The commit that the stage left or reviewed, and whether it differs from the target.
     pub commit: Option<Oid>,
     pub changed: bool,
+    /// The files that conflicted and that the run has changed.
+    pub resolved: Vec<String>,
     /// What the agent said of its work.
     pub summary: Option<String>,
 }
@@ -51,6 +53,7 @@ impl Ending {
             start_commit: None,
             commit: None,
             changed: false,
+            resolved: Vec::new(),
             summary: None,
         }
     }
@@ -155,8 +158,9 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
         if meta.rework_stage() == Some(meta.stage()) {
             meta.summary = ending.summary;
         }
-        (meta.head_commit, meta.conflicts) = (ending.commit, Vec::new());
+        meta.head_commit = ending.commit;
     }
+    meta.conflicts.retain(|file| !ending.resolved.contains(file));
     job::conclude(&factory.board, &mut card, &sequel, |stored| *stored = meta)?;
     job::carry_on(&factory.board, &factory.settings.config, &mut card)
 }
@@ -207,7 +211,13 @@ pub(super) fn reap(
     if let Some(run) = last_run {
         process::end_marked(&run.run_id)?;
     }
-    if last_run.zip(lease).is_some_and(|(run, lease)| run.run_id == lease.run_id && run.outcome.is_some()) {
+    // A power cut can take the lease with it, so a card that says what follows it is believed without one.
+    let meta = &card.meta;
+    let is_decided =
+        meta.next.is_some() || meta.failure_reason.is_some() || meta.status() == Some(StageStatus::Done);
+    if last_run.is_some_and(|run| {
+        run.outcome.is_some() && (is_decided || lease.is_some_and(|lease| lease.run_id == run.run_id))
+    }) {
         return job::carry_on(&factory.board, &factory.settings.config, &mut card).map(|()| true);
     }
     let mut ending =
@@ -224,6 +234,12 @@ pub fn kill(board: &Board, machine: &Machine, id: &str) -> Result<Card> {
     // Broken settings must not keep the user from stopping an agent.
     let config = board.settings().unwrap_or_default().config;
     loop {
+        // A slip in its `meta.json` must not keep an agent alive.
+        let seen = job::live_card(board, id)?;
+        if let (State::Running, Some(problem)) = (seen.state, &seen.problem) {
+            stop_run(&seen)?;
+            bail!("its agent is stopped, but the card cannot be moved: {problem}");
+        }
         // The gate decides what lands under this lock, so the card is either killed or merged.
         let landing = crate::gate::lock_landing(board)?;
         let mut card = job::lock_live_card(board, id)?;
@@ -235,19 +251,11 @@ pub fn kill(board: &Board, machine: &Machine, id: &str) -> Result<Card> {
                 job::carry_on(board, &config, &mut card)?;
             }
             State::Running => {
-                fs_err::create_dir_all(card.logs())?;
-                disk::write(&card.logs().join(KILL_FILE), "", Durability::Synced)
-                    .context("cannot record the kill")?;
                 let running = Card::clone(&card);
                 drop((card, landing));
-                if let Some(lease) = lease::live(&running)?
-                    .filter(|lease| lease.is_here() && process::is_alive(lease.pid, lease.pid_start_time))
-                {
-                    process::terminate(lease.pid)?;
-                }
-                let asked = Instant::now();
-                while Flock::is_held(&running.logs())? && asked.elapsed() < STOP_PATIENCE {
-                    thread::sleep(Duration::from_millis(10));
+                if let Err(error) = stop_run(&running) {
+                    // A card that has moved on is dealt with where it now is.
+                    ensure!(!running.dir.is_dir(), error);
                 }
                 if running.dir.is_dir() {
                     reap(&Factory::open(board, machine)?, &running, |card| {
@@ -259,14 +267,35 @@ pub fn kill(board: &Board, machine: &Machine, id: &str) -> Result<Card> {
     }
 }
 
+/// Asks a card's runner to stop, and gives it time to save its work.
+fn stop_run(card: &Card) -> Result<()> {
+    if !card.logs().is_dir() {
+        fs_err::create_dir(card.logs())?;
+    }
+    disk::write(&card.logs().join(KILL_FILE), "", Durability::Synced)?;
+    if let Some(lease) =
+        Lease::of(card).filter(|lease| lease.is_here() && process::is_alive(lease.pid, lease.pid_start_time))
+    {
+        process::terminate(lease.pid)?;
+    }
+    let asked = Instant::now();
+    while Flock::is_held(&card.logs())? && asked.elapsed() < STOP_PATIENCE {
+        thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
+
 /// Gives a job another go: a failed one runs again, and one that the gate holds is looked at again.
 pub fn retry(board: &Board, id: &str) -> Result<Card> {
     let mut card = job::lock_live_card(board, id)?;
     // The user may be saying that they have logged in.
     Rests::change(board, Rests::user_is_back)?;
+    trouble::clear(board, &card.id)?;
     match card.state {
         State::Failed => job::retry(board, &mut card)?,
-        State::Done => card.update(|meta| meta.hold_reason = None)?,
+        State::Done => {
+            card.update(|meta| (meta.hold_reason, meta.next_undealt) = (None, meta.next.is_some()))?
+        }
         State::Merged => bail!("{id} has merged already; deal a new card for more work"),
         State::Pending | State::Running => {}
     }

@@ -61,6 +61,10 @@ pub struct Meta {
     pub job: Option<String>,
     pub parent: Option<String>,
     pub next: Option<String>,
+    /// Whether `next` has yet to be dealt, though this card is in `done/`.
+    pub next_undealt: bool,
+    /// A digest of this card's checks and hold as `next` got them, which shows if they are edited later.
+    pub passed_on: Option<String>,
     pub dealt: Vec<String>,
     pub depth: u32,
 
@@ -192,6 +196,21 @@ impl Meta {
                 "the card has format_version {version}, and this bop reads up to {FORMAT_VERSION}; upgrade bop"
             );
         }
+        // Unknown fields are kept, but one of these that is misspelt would silently guard nothing.
+        for (field, slips) in [("acceptance_criteria", 2), ("decision_required", 2), ("depends_on", 1)] {
+            let plain = |key: &str| key.to_lowercase().replace(['_', '-', ' '], "");
+            let is_near = |key: &&String| {
+                key.len().abs_diff(field.len()) <= 2
+                    && strsim::osa_distance(&plain(key), &plain(field)) <= slips
+            };
+            if let Some(key) = value
+                .as_object()
+                .filter(|fields| !fields.contains_key(field))
+                .and_then(|fields| fields.keys().find(is_near))
+            {
+                anyhow::bail!("{key:?} is no field; it should be {field:?}");
+            }
+        }
         let meta: Self = serde_path_to_error::deserialize(value)?;
         meta.id.iter().chain(&meta.next).try_for_each(|id| names::check("id", id, names::MAX_CARD_ID))?;
         meta.stage
@@ -265,6 +284,21 @@ impl Meta {
         }
     }
 
+    /// Stands for what the gate asks of the job.
+    pub fn guards(&self) -> String {
+        names::digest(format!("{} {}", self.decision_required, self.acceptance_criteria.join("\0")))
+    }
+
+    /// Takes on the checks and the hold that `other` has besides.
+    pub fn tighten(&mut self, other: &Self) {
+        self.decision_required |= other.decision_required;
+        for check in &other.acceptance_criteria {
+            if !self.acceptance_criteria.contains(check) {
+                self.acceptance_criteria.push(check.clone());
+            }
+        }
+    }
+
     /// Lower starts first.
     pub fn priority(&self) -> i64 {
         self.priority.or_else(|| Glyph::leading(self.glyph.as_ref()?)?.priority()).unwrap_or(4)
@@ -310,6 +344,8 @@ mod tests {
             (r#"{"created": "01/02/2026"}"#, r#"created: "01/02/2026" is not a time"#),
             (r#"{"decision_required": true, "decision_required": false}"#, "comes twice at line 1"),
             (r#"{"format_version": 2, "id": 7}"#, "upgrade bop"),
+            (r#"{"acceptance_critera": ["false"]}"#, r#"it should be "acceptance_criteria""#),
+            (r#"{"decisionRequired": true}"#, r#"it should be "decision_required""#),
             (r#"{"stage": "../x"}"#, "may not start with a dot"),
             (r#"{"stage_chain": ["qa", "implement", "qa"]}"#, r#""qa" comes twice"#),
         ] {

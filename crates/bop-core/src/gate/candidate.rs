@@ -5,12 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::board::card::Card;
-use crate::board::job;
+use crate::board::index::Index;
+use crate::board::{State, job};
 use crate::disk::MIB;
 use crate::factory::Factory;
-use crate::format::meta::IMPLEMENT_STAGE;
+use crate::format::meta::{IMPLEMENT_STAGE, StageStatus};
 use crate::format::report::REVIEW_STAGE;
-use crate::format::{shorten, some_of};
+use crate::format::{names, shorten, some_of};
 use crate::repo::TRAILER;
 use crate::repo::git::{Change, Git, Merge, Oid, short};
 
@@ -32,8 +33,8 @@ pub enum Merged {
     Refused { reason: String, findings: String },
 }
 
-/// Why a job that was reviewed or approved at one commit may not land at `head`.
-pub fn awaits_approval(card: &Card, head: Option<&str>, protected: &[String]) -> Option<String> {
+/// Why a job may not land at `head` until the user approves. `concern` is one that its changes raise.
+pub fn awaits_approval(card: &Card, head: Option<&str>, concern: Option<String>) -> Option<String> {
     let (meta, job) = (&card.meta, card.job());
     let reviewed = meta.head_commit.as_deref().filter(|_| meta.stage() == REVIEW_STAGE);
     let why = match (meta.approved_commit.as_deref(), head) {
@@ -42,7 +43,7 @@ pub fn awaits_approval(card: &Card, head: Option<&str>, protected: &[String]) ->
         }
         (Some(_), _) => return None,
         _ if meta.decision_required => "it has decision_required".into(),
-        _ if !protected.is_empty() => format!("it changes protected paths: {}", some_of(protected)),
+        _ if concern.is_some() => concern?,
         (None, Some(head)) if reviewed.is_some_and(|reviewed| reviewed != head) => {
             format!("{} was reviewed, but its branch is now at {}", short(reviewed?), short(head))
         }
@@ -52,6 +53,43 @@ pub fn awaits_approval(card: &Card, head: Option<&str>, protected: &[String]) ->
 }
 
 impl Candidate {
+    /// Users think in jobs, so a check or a hold that they have since put on an earlier card counts too.
+    pub fn new(index: &Index, git: &Git, mut card: Card) -> Result<Self> {
+        let first = index.with_id(card.job()).find(|first| first.state == State::Done);
+        for earlier in std::iter::successors(first, |earlier| index.successor(earlier))
+            .take(index.cards(State::Done).len())
+        {
+            if earlier.meta.passed_on.as_ref().is_some_and(|guards| *guards != earlier.meta.guards()) {
+                card.meta.tighten(&earlier.meta);
+            }
+        }
+        let branch = Some(card.branch()).filter(|branch| names::is_branch(branch));
+        Ok(Self { head: branch.map(|branch| git.branch(&branch)).transpose()?.flatten(), card })
+    }
+
+    /// Why the user should see `changes` before they land.
+    pub fn concern(&self, factory: &Factory, changes: &[Change]) -> Result<Option<String>> {
+        let (meta, protected) = (&self.card.meta, protected(factory, changes)?);
+        let unreviewed = meta.stage() == REVIEW_STAGE
+            && meta.status().is_some_and(|status| status != StageStatus::Done)
+            && self.card.result()?.is_none();
+        Ok(if !protected.is_empty() {
+            Some(format!("it changes protected paths: {}", some_of(&protected)))
+        } else if !meta.conflicts.is_empty() {
+            // A conflict in a binary or a deleted file leaves no markers to find.
+            Some(format!(
+                "its agent left a conflict as it was, which may undo a change on {}: {}",
+                factory.repo.target,
+                some_of(&meta.conflicts)
+            ))
+        } else if unreviewed {
+            Some("its review has not run".into())
+        } else if meta.chain() == [REVIEW_STAGE] && !self.card.branch().starts_with("job/") {
+            Some(format!("it would land {}, which it was only to review", self.card.branch()))
+        } else {
+            None
+        })
+    }
     pub fn merge_onto(&self, factory: &Factory, git: &Git, base: &str) -> Result<Merged> {
         let Some(head) = &self.head else { return Ok(Merged::Nothing) };
         let refused = |what: String, files: &[String]| {
@@ -136,7 +174,7 @@ impl Candidate {
 }
 
 /// The changed paths that need the user's approval.
-pub fn protected(factory: &Factory, changes: &[Change]) -> Result<Vec<String>> {
+fn protected(factory: &Factory, changes: &[Change]) -> Result<Vec<String>> {
     let patterns = factory.settings.config.gate.protected_paths()?;
     let board = factory.board.dir().strip_prefix(&factory.repo.at.root).ok();
     // Where file names ignore case, `.Cards` is the board too.

@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::board::card::Card;
 use crate::disk::{self, KIB, MIB};
-use crate::factory::Factory;
+use crate::factory::{Factory, Log};
 use crate::machine::Machine;
 use crate::repo::git::{Git, short};
 use crate::workspace::Workspace;
@@ -43,7 +43,7 @@ pub enum Checked {
 /// Runs the board's checks and then those of `cards` on `commit`, each command once, up to the first that
 /// fails. The output goes to each card's `logs/gate.log`.
 pub fn run(
-    (factory, machine): (&Factory, &Machine),
+    (factory, machine, log): (&Factory, &Machine, &dyn Log),
     git: &Git,
     commit: &str,
     cards: &[&Card],
@@ -71,7 +71,7 @@ pub fn run(
             is_shared: true,
         }));
     }
-    let log = factory.pool.dir().join("gate.log");
+    let output_file = factory.pool.dir().join("gate.log");
     let limit = Duration::from_secs(config.timeout_seconds.get());
     let mut transcript = format!(
         "bop: testing {}, with {} job(s) on top of {}, at {}\n",
@@ -82,15 +82,15 @@ pub fn run(
     );
     let mut checked = Checked::Passed;
     for (command, is_shared) in commands {
-        disk::remove(&log)?;
-        let tree = workspace.spawn(&mut workspace.shell(machine, command, &log)?)?;
+        disk::remove(&output_file)?;
+        let tree = workspace.spawn(&mut workspace.shell(machine, command, &output_file)?)?;
         let ending = tree.supervise(TICK, |elapsed| {
             Ok(if interrupt()? {
                 Some(None)
             } else if elapsed >= limit {
                 Some(Some(format!("timed out after {} s (timeout_seconds in config.toml)", limit.as_secs())))
             } else {
-                (disk::size(&log)? / MIB >= config.max_log_mb.get())
+                (disk::size(&output_file)? / MIB >= config.max_log_mb.get())
                     .then(|| Some("was stopped, as its output passed max_log_mb".into()))
             })
         })?;
@@ -99,8 +99,9 @@ pub fn run(
             Err(how) => how,
             Ok(status) => (!status.success()).then(|| process::describe(status)),
         };
-        let output = disk::read_tail(&log, 0, if how.is_some() { KEPT_ON_FAILURE } else { KEPT_ON_SUCCESS })?
-            .unwrap_or_default();
+        let output =
+            disk::read_tail(&output_file, 0, if how.is_some() { KEPT_ON_FAILURE } else { KEPT_ON_SUCCESS })?
+                .unwrap_or_default();
         transcript += &format!("$ {command}\n{output}bop: it {}\n", how.as_deref().unwrap_or("passed"));
         if let Some(how) = how {
             checked = Checked::Failed(Failure { command: command.clone(), how, output, is_shared });
@@ -111,10 +112,13 @@ pub fn run(
         // In a batch, each card's own checks would make the log grow with the square of its size.
         let from =
             transcript.floor_char_boundary(transcript.len().saturating_sub(2 * KEPT_ON_FAILURE as usize));
-        fs_err::create_dir_all(card.logs())?;
-        disk::append_to(&card.logs().join("gate.log"))?
-            .write_all(&transcript.as_bytes()[from..])
-            .context("cannot write gate.log")?;
+        let append = || -> Result<()> {
+            fs_err::create_dir_all(card.logs())?;
+            Ok(disk::append_to(&card.logs().join("gate.log"))?.write_all(&transcript.as_bytes()[from..])?)
+        };
+        if let Err(error) = append() {
+            log.warn(&format!("{}: the gate's output is not kept: {error:#}", card.id));
+        }
     }
     Ok(checked)
 }

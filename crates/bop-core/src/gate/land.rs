@@ -77,8 +77,10 @@ pub fn recover(factory: &Factory, log: &dyn Log) -> Result<()> {
     disk::remove(&plan_path(&factory.board))
 }
 
-/// Moves every card of jobs that have landed to `merged/`, and deletes their branches.
-pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> Result<()> {
+/// Moves every card of jobs that have landed to `merged/`, and deletes their branches. Returns why
+/// any job's cards could not be moved. Such a job is seen at the gate again.
+pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> Result<Vec<anyhow::Error>> {
+    let mut stuck = Vec::new();
     let checked_out: Vec<_> =
         checkout::all(&factory.repo)?.into_iter().filter_map(|checkout| checkout.branch).collect();
     let mut deletions = String::new();
@@ -86,7 +88,7 @@ pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> R
         // The work has landed whatever has become of its cards, and the gate has others to see to.
         let last = match merge_cards(factory, landed, log) {
             Err(error) if factory.full_disk().is_none() => {
-                log.warn(&format!("{}: {error:#}", landed.card));
+                stuck.push(error);
                 continue;
             }
             last => last?,
@@ -105,7 +107,7 @@ pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> R
     {
         log.warn(&format!("the branches of merged jobs are kept: {error:#}"));
     }
-    factory.repo.refresh()
+    factory.repo.refresh().map(|()| stuck)
 }
 
 /// The last card moves last, so that a job that is half moved is still seen at the gate.
@@ -113,7 +115,7 @@ fn merge_cards(factory: &Factory, landed: &Landed, log: &dyn Log) -> Result<Card
     let board = &factory.board;
     let cards = job::cards(board, &landed.card)?;
     let last = cards[cards.len() - 1].clone();
-    for seen in cards.iter().filter(|card| card.state != State::Merged) {
+    for seen in cards.iter().filter(|card| card.state != State::Merged && card.problem.is_none()) {
         let Some(mut card) = Card::lock(board, &seen.dir)? else { continue };
         let is_last = card.id == last.id;
         card.update(|meta| {

@@ -9,7 +9,7 @@ mod search;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 pub use self::candidate::awaits_approval;
 pub(crate) use self::land::lock_landing;
@@ -19,7 +19,7 @@ use crate::board::index::Index;
 use crate::board::job::{self, Sequel};
 use crate::board::journal::Event;
 use crate::board::service::{Mode, Service};
-use crate::board::{Board, State};
+use crate::board::{Board, State, trouble};
 use crate::factory::{self, Factory, Log, Next, Shift};
 use crate::format::config::Config;
 use crate::format::meta::{Run, StageStatus};
@@ -74,7 +74,9 @@ fn finished_jobs(index: &Index) -> impl Iterator<Item = &Card> {
 }
 
 pub(crate) fn has_work(index: &Index) -> bool {
-    land::is_unfinished(&index.board) || last_cards(index).any(|card| card.meta.hold_reason.is_none())
+    land::is_unfinished(&index.board)
+        || last_cards(index)
+            .any(|card| card.meta.hold_reason.is_none() && trouble::of(&index.board, card).is_none())
 }
 
 /// Clears a finished job's hold for the commit that its branch is at.
@@ -161,7 +163,13 @@ impl Gate {
             if let Err(error) =
                 sequel.transpose().and_then(|sequel| self.conclude(shift, card, sequel.as_ref(), None))
             {
-                self.hold(shift, card, format!("{error:#}"), Retry::Soon, Tips::default())?;
+                self.hold(
+                    shift,
+                    card,
+                    format!("{error:#}"),
+                    Retry::Later,
+                    tips(&shift.factory, &shift.factory.repo.git())?,
+                )?;
             }
         }
         if shift.mode == Mode::Once {
@@ -249,17 +257,27 @@ impl Gate {
         retry: Retry,
         tips: Tips,
     ) -> Result<()> {
-        let locked = Card::lock(&shift.factory.board, &seen.dir)?;
-        let Some(mut card) = locked.filter(|card| card.text == seen.text) else { return Ok(()) };
-        let known = shift
-            .watch
-            .index
-            .cards(State::Done)
-            .any(|other| other.meta.hold_reason.as_ref() == Some(&reason));
-        if card.meta.hold_reason.as_ref() != Some(&reason) || !self.holds.contains_key(&card.id) {
+        let board = &shift.factory.board;
+        let mut others = shift.watch.index.cards(State::Done);
+        let known = others.any(|other| other.meta.hold_reason.as_ref() == Some(&reason))
+            || trouble::of(board, seen).is_some();
+        let write = || -> Result<Option<Card>> {
+            let Some(mut card) = Card::lock(board, &seen.dir)?.filter(|card| card.text == seen.text) else {
+                return Ok(None);
+            };
+            card.update(|meta| meta.hold_reason = Some(reason.clone()))?;
+            Ok(Some(card.clone()))
+        };
+        let card = match write() {
+            Ok(None) => return Ok(()),
+            Ok(Some(card)) => trouble::clear(board, &card.id).map(|()| card)?,
+            Err(error) => {
+                trouble::note(board, seen, &format!("{reason}; {error:#}")).map(|()| seen.clone())?
+            }
+        };
+        if seen.meta.hold_reason.as_ref() != Some(&reason) || !self.holds.contains_key(&card.id) {
             shift.log.info(&format!("{}: waits: {reason}", card.job()));
         }
-        card.update(|meta| meta.hold_reason = Some(reason.clone()))?;
         if !known {
             shift.factory.record(Event::NeedsUser { id: Some(card.job().to_owned()), reason })?;
         }
@@ -297,7 +315,7 @@ impl Gate {
                     run,
                 })?;
             }
-            job::carry_on(board, &settings.config, &mut card).context("its job cannot go on")?;
+            job::carry_on(board, &settings.config, &mut card)?;
             match (sequel, &card.meta.next) {
                 (Some(Sequel::Reject { reason, .. }), Some(next)) => {
                     shift.log.info(&format!("{}: {reason}; reworking as {next}", card.job()))

@@ -14,15 +14,17 @@ use crate::board::State;
 use crate::board::card::Card;
 use crate::board::job::{self, Sequel};
 use crate::board::service::{Mode, Service};
-use crate::disk::KIB;
+use crate::disk::{Flock, KIB};
 use crate::factory::Shift;
-use crate::format::meta::{Outcome, Run};
-use crate::format::{self, some_of};
+use crate::format::meta::{Outcome, Run, StageStatus};
+use crate::format::{self, names, some_of};
 use crate::repo::checkout::{Advance, Survey};
 use crate::repo::git::{Change, Git, Merge, Oid};
 
 /// How much of the end of a failed check's output its agent is shown.
 const FINDINGS_BYTES: usize = 8 * KIB as usize;
+
+const NOT_TO_BLAME: &str = "so no job is to blame; it is tried again later";
 
 /// A job's commit on top of a base. The same pair gives the same commit, so a search builds each once.
 pub type Layers = HashMap<(Oid, String, Option<Oid>), (Oid, Vec<Change>)>;
@@ -57,7 +59,7 @@ impl<'a, 'b> Round<'a, 'b> {
         let git = repo.git();
         let jobs = cards
             .into_iter()
-            .map(|card| Ok(Candidate { head: git.branch(&card.branch())?, card }))
+            .map(|card| Candidate::new(&shift.watch.index, &git, card))
             .collect::<Result<Vec<_>>>()?;
         let (gone, survey) = (vec![false; jobs.len()], Survey::take(repo)?);
         Ok(Self {
@@ -76,7 +78,22 @@ impl<'a, 'b> Round<'a, 'b> {
 
     pub fn play(&mut self) -> Result<()> {
         let all: Vec<_> = (0..self.jobs.len()).collect();
-        let Some(culprits) = search::sift(&all, |jobs| self.trial(jobs))? else { return Ok(()) };
+        // Jobs that have each failed on a red target before need not each be tried on it again.
+        let is_held_by_red = |job: &Candidate| {
+            job.card.meta.hold_reason.as_ref().is_some_and(|reason| reason.ends_with(NOT_TO_BLAME))
+        };
+        let mut was_red = self.jobs.iter().all(is_held_by_red);
+        let trial = |jobs: &[usize]| match self.trial(jobs)? {
+            failed @ Trial::Failed { .. } if std::mem::take(&mut was_red) => {
+                match self.check(&self.base()?.1, &[])? {
+                    Checked::Failed(red) => self.hold_all(jobs, &self.blame_target(&red), Retry::Later),
+                    Checked::Interrupted => Ok(Trial::Abandoned),
+                    Checked::Passed => Ok(failed),
+                }
+            }
+            other => Ok(other),
+        };
+        let Some(culprits) = search::sift(&all, trial)? else { return Ok(()) };
         // How the bare target fails, if it does.
         let mut red: Option<Failure> = None;
         for (job, (mut failure, passes)) in culprits {
@@ -90,12 +107,7 @@ impl<'a, 'b> Round<'a, 'b> {
                     }
                 }
                 if let Some(red) = &red {
-                    let reason = format!(
-                        "{} on {} itself, so no job is to blame; it is tried again later",
-                        red.reason(),
-                        self.shift.factory.repo.target
-                    );
-                    self.hold(job, reason, Retry::Later)?;
+                    self.hold(job, self.blame_target(red), Retry::Later)?;
                     continue;
                 }
                 self.failures.clear();
@@ -119,6 +131,10 @@ impl<'a, 'b> Round<'a, 'b> {
             self.turn_away(job, &Sequel::Reject { reason, findings })?;
         }
         Ok(())
+    }
+
+    fn blame_target(&self, red: &Failure) -> String {
+        format!("{} on {} itself, {NOT_TO_BLAME}", red.reason(), self.shift.factory.repo.target)
     }
 
     /// Lands the upstream's new commits, when no job is there to bring them along.
@@ -216,9 +232,15 @@ impl<'a, 'b> Round<'a, 'b> {
         if let Some(rejection) = job::rejection_by_review(card)? {
             return self.turn_away(job, &rejection).map(|()| false);
         }
+        anyhow::ensure!(names::is_branch(&card.branch()), "worktree_branch is not a valid branch name");
         anyhow::ensure!(card.branch() != factory.repo.target, "worktree_branch may not be the target branch");
+        if card.meta.status() == Some(StageStatus::Running) && Flock::is_held(&card.logs())? {
+            return self
+                .hold(job, "it was moved here during its run, which is ending".into(), Retry::Soon)
+                .map(|()| false);
+        }
         if let Some(reason) =
-            candidate::awaits_approval(card, head, &[]).filter(|_| card.meta.decision_required)
+            candidate::awaits_approval(card, head, None).filter(|_| card.meta.decision_required)
         {
             return self.hold(job, reason, Retry::OnEdit).map(|()| false);
         }
@@ -241,9 +263,7 @@ impl<'a, 'b> Round<'a, 'b> {
             }
             Merged::Nothing => return self.without_changes(job).map(|()| false),
         };
-        if let Some(reason) =
-            candidate::awaits_approval(card, head, &candidate::protected(factory, &changes)?)
-        {
+        if let Some(reason) = candidate::awaits_approval(card, head, candidate.concern(factory, &changes)?) {
             return self.hold(job, reason, Retry::OnEdit).map(|()| false);
         }
         if let Some(reason) = self.survey.obstacle(&changes) {
@@ -292,7 +312,9 @@ impl<'a, 'b> Round<'a, 'b> {
     fn deliver(&mut self, job: usize, commit: Option<Oid>) -> Result<()> {
         let _landing = land::lock_landing(&self.shift.factory.board)?;
         if self.is_unchanged(job)? {
-            land::finish(&self.shift.factory, &self.git, &[self.landed(job, commit)], self.shift.log)?;
+            let stuck =
+                land::finish(&self.shift.factory, &self.git, &[self.landed(job, commit)], self.shift.log)?;
+            stuck.into_iter().try_for_each(Err)?;
             self.gate.moved_any = true;
         }
         Ok(())
@@ -338,7 +360,7 @@ impl<'a, 'b> Round<'a, 'b> {
         let may_restart = self.trials == 0 && !gate.restarted && *mode != Mode::Once;
         self.trials += 1;
         let mut changed = true;
-        checks::run((factory, machine), &self.git, commit, &cards, || {
+        checks::run((factory, machine, *log), &self.git, commit, &cards, || {
             changed |= watch.wait(Some(std::time::Duration::ZERO))?;
             // When the last agent is done, what it finished would wait out this run and then need another.
             // Starting over with everything ends sooner.
@@ -418,7 +440,10 @@ impl<'a, 'b> Round<'a, 'b> {
         self.gone[job] = true;
         if self.is_unchanged(job)? {
             let turn = Run { reason: sequel.reason().map(String::from), ..self.turn(job, Outcome::Failed) };
-            self.gate.conclude(self.shift, &self.jobs[job].card, Some(sequel), Some(turn))?;
+            if let Err(error) = self.gate.conclude(self.shift, &self.jobs[job].card, Some(sequel), Some(turn))
+            {
+                self.hold(job, format!("{error:#}"), Retry::Later)?;
+            }
         }
         Ok(())
     }

@@ -254,6 +254,18 @@ impl Checkout {
         self.unlock()
     }
 
+    /// Whether the index still has `commit`'s versions of the files in `changes`.
+    fn has_index_of(&self, commit: &str, changes: &[Change]) -> Result<bool> {
+        let staged = HashSet::<PathBuf>::from_iter(self.git().paths(&[
+            "diff-index",
+            "--cached",
+            "--name-only",
+            "-z",
+            commit,
+        ])?);
+        Ok(!changes.is_empty() && changes.iter().all(|change| !staged.contains(&change.path)))
+    }
+
     /// Step 4 again, on files that may be old, new, half written, or edited since.
     fn catch_up(&self, old: &str, new: &str, changes: &[Change]) -> Result<()> {
         let git = self.copy_index()?;
@@ -378,8 +390,13 @@ pub fn recover(repo: &Repo, git: &Git, old: Option<&str>, new: &str) -> Result<b
         disk::remove(&ref_lock)?;
     }
     for checkout in &checkouts {
+        // git itself advises deleting a lock that is left over, and the user may have done so.
+        let is_behind = tip.as_deref() == Some(new) && checkout.branch.as_ref() == Some(&repo.target);
         if !checkout.is_locked_by_bop()? {
-            continue;
+            if !is_behind || !checkout.has_index_of(old, &git.changes(old, new)?)? {
+                continue;
+            }
+            checkout.lock()?.with_context(|| checkout.locked())?;
         }
         if landed && checkout.branch.as_ref() == Some(&repo.target) {
             let caught_up = checkout.catch_up(old, new, &git.changes(old, new)?);

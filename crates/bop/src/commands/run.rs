@@ -7,9 +7,9 @@ use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Result, bail, ensure};
-use bop_core::board::Board;
 use bop_core::board::service::Service;
 use bop_core::board::watch::Watch;
+use bop_core::board::{Board, State};
 use bop_core::dispatch::providers::Rests;
 use bop_core::factory::Factory;
 use bop_core::format::names;
@@ -64,6 +64,11 @@ impl Args {
         let mut factory = Factory::open(&board, &machine)?;
         let mut progress = Progress::new(&board, app.json)?;
         if let Some(goal) = &self.goal {
+            let is_card = board.card_named(goal, &State::LIVE)?.is_some();
+            ensure!(
+                !is_card,
+                "{goal} is a card, and `bop run` takes a goal; a plain `bop run` works on every card"
+            );
             let stem = Some(names::slug(goal)).filter(|slug| !slug.is_empty()).unwrap_or("goal".into());
             let card = new::deal(&board, &self.template, &board.free_id(&stem)?, Some(goal), self.options)?;
             progress.line(&card.id, ui::PLAIN, "dealt")?;

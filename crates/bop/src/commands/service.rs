@@ -33,6 +33,7 @@ impl Duration {
         }
         match self {
             Self { once: true, .. } => Mode::Once,
+            Self { attached: true, .. } => Mode::Attended,
             Self { drain: true, .. } => Mode::Drain,
             _ => Mode::Forever,
         }
