@@ -1,16 +1,21 @@
 //! The `bop` program: its commands, its views and its built-in adapters.
 
 mod adapter;
+mod collector;
 mod commands;
+mod live;
+mod log;
 mod overview;
+mod timeline;
 mod ui;
+mod web;
 
 use std::env;
 use std::path::{self, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use bop_core::board::Board;
+use bop_core::board::{Board, lineage};
 use bop_core::factory::Factory;
 use bop_core::machine::Machine;
 use clap::Parser;
@@ -75,6 +80,9 @@ fn main() -> ExitCode {
     // Reads FAILPOINTS in a test build, and does nothing in any other.
     let _crash_points = fail::has_failpoints().then(fail::FailScenario::setup);
     let Cli { command, app } = Cli::parse();
+    if collector::url().is_some() {
+        lineage::ON_APPEND.get_or_init(|| collector::send_in_background);
+    }
     command.run(&app).unwrap_or_else(|error| {
         // `bop logs x | head` has got what it wanted.
         if error.downcast_ref::<ui::Closed>().is_some() {

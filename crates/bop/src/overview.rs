@@ -1,18 +1,26 @@
 //! The board as the user thinks of it: jobs, and why each is where it is. Every view starts here.
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
 use anyhow::Result;
 use bop_core::board::card::Card;
 use bop_core::board::index::Index;
-use bop_core::board::journal::{Today, Usage};
+use bop_core::board::journal::{self, Today, Usage};
 use bop_core::board::service::Service;
-use bop_core::board::{State, job};
+use bop_core::board::{Board, State, job};
+use bop_core::disk;
 use bop_core::dispatch::lease;
 use bop_core::dispatch::plan::{Plan, Planner, Until};
 use bop_core::factory::Factory;
+use bop_core::format::meta::Subtask;
 use bop_core::gate;
 use bop_core::machine::Machine;
 use jiff::Timestamp;
 use serde::Serialize;
+
+/// Asking each of a large archive's folders for its age would take longer than a view may.
+const MAX_DATED: usize = 3000;
 
 /// One card, as `list` and `status` print it.
 #[derive(Clone, Debug, Serialize)]
@@ -28,6 +36,9 @@ pub struct Row {
     pub title: String,
     pub glyph: Option<String>,
     pub labels: Vec<String>,
+    pub subtasks: Vec<Subtask>,
+    pub progress: Option<f64>,
+    pub poker_round: Option<String>,
     /// Of the card's last run.
     pub provider: Option<String>,
     pub started_at: Option<Timestamp>,
@@ -56,11 +67,26 @@ impl Row {
             title: job::title(card),
             glyph: meta.glyph.clone(),
             labels: meta.labels.iter().map(|label| label.name().to_owned()).collect(),
+            subtasks: meta.subtasks.clone(),
+            progress: meta.progress,
+            poker_round: meta.poker_round.clone(),
             provider: run.map(|run| run.provider.clone()),
             started_at: run.and_then(|run| run.started_at),
             landed_commit: meta.landed_commit.clone(),
             unchecked: meta.unchecked,
             is_latest: meta.next.is_none(),
+        }
+    }
+
+    /// The command with which the user can step in.
+    pub fn action(&self) -> Option<&'static str> {
+        match self.state {
+            State::Failed => Some("retry"),
+            State::Running => Some("kill"),
+            State::Done => {
+                self.reason.as_ref().filter(|reason| reason.starts_with("needs approval")).map(|_| "approve")
+            }
+            State::Pending | State::Merged => None,
         }
     }
 
@@ -141,5 +167,47 @@ pub fn live_jobs(index: &Index) -> impl Iterator<Item = &Card> {
 /// What a live job has used, over all its cards.
 pub fn job_usage(index: &Index, job: &str) -> Usage {
     let cards = std::iter::successors(index.with_id(job).next(), |card| index.successor(card));
-    Usage::of(cards.take(1000).flat_map(|card| &card.meta.runs).filter(|run| run.outcome.is_some()))
+    usage(cards.take(1000))
+}
+
+pub fn usage<'a>(cards: impl IntoIterator<Item = &'a Card>) -> Usage {
+    Usage::of(cards.into_iter().flat_map(|card| &card.meta.runs).filter(|run| run.outcome.is_some()))
+}
+
+/// The cards of the `limit` jobs that merged last, newest job first.
+///
+/// The journal names them. Where it knows too few, the folders' ages tell, and of a very large archive that
+/// is those of a sample.
+pub fn merged_jobs(board: &Board, limit: usize) -> Result<Vec<Vec<Card>>> {
+    let mut known = Vec::new();
+    for landing in journal::landings(board, Timestamp::MIN, limit)? {
+        known.extend(board.card_named(&landing.id, &[State::Merged])?);
+    }
+    let mut dated = Vec::new();
+    for dir in board.state_dirs(&[State::Merged])?.into_iter().filter(|_| known.len() < limit) {
+        let entries = disk::if_found(fs_err::read_dir(dir))?.into_iter().flatten();
+        for entry in entries.take(MAX_DATED.max(limit.saturating_mul(4))) {
+            let entry = entry?;
+            dated.extend(
+                disk::if_found(entry.metadata())?
+                    .map(|folder| folder.modified())
+                    .transpose()?
+                    .map(|age| Reverse((age, entry.path()))),
+            );
+        }
+    }
+    dated.sort();
+    let mut seen = HashSet::new();
+    let cards = known.into_iter().chain(dated.iter().filter_map(|Reverse((_, dir))| Card::read(board, dir)));
+    cards
+        .filter(|card| seen.insert(card.job().to_owned()))
+        .take(limit)
+        .map(|card| job_of(board, card))
+        .collect()
+}
+
+/// All cards of `card`'s job, first to last.
+pub fn job_of(board: &Board, card: Card) -> Result<Vec<Card>> {
+    let is_alone = card.meta.next.is_none() && card.job() == card.id;
+    if is_alone { Ok(vec![card]) } else { job::cards(board, &card.id) }
 }

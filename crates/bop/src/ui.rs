@@ -18,6 +18,8 @@ pub const DIM: Style = Style::new().dimmed();
 pub const GREEN: Style = AnsiColor::Green.on_default();
 pub const RED: Style = AnsiColor::Red.on_default();
 pub const YELLOW: Style = AnsiColor::Yellow.on_default();
+pub const BLUE: Style = AnsiColor::Blue.on_default();
+pub const MAGENTA: Style = AnsiColor::Magenta.on_default();
 pub const CYAN: Style = AnsiColor::Cyan.on_default();
 
 /// The reader of standard output has gone.
@@ -61,13 +63,30 @@ pub fn say(text: impl Display) -> Result<()> {
     written(writeln!(anstream::stdout().lock(), "{text}"))
 }
 
+pub fn has_colour() -> bool {
+    anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never
+}
+
 pub fn json(value: &impl Serialize) -> Result<()> {
+    say_json(serde_json::to_string_pretty(value)?)
+}
+
+/// One value of a stream.
+pub fn json_line(value: &impl Serialize) -> Result<()> {
+    say_json(serde_json::to_string(value)?)
+}
+
+fn say_json(mut text: String) -> Result<()> {
     // serde_json leaves DEL and the C1 controls as they are, and some terminals obey those.
-    let mut text = serde_json::to_string_pretty(value)?;
     if text.contains(|c| matches!(c, '\u{7f}'..='\u{9f}')) {
         text = ('\u{7f}'..='\u{9f}').fold(text, |text, c| text.replace(c, &format!("\\u{:04x}", c as u32)));
     }
     written(writeln!(io::stdout().lock(), "{text}"))
+}
+
+/// The columns and rows of the terminal, if standard output is one.
+pub fn terminal_size() -> Option<(usize, usize)> {
+    terminal_size::terminal_size_of(io::stdout()).map(|(width, height)| (width.0.into(), height.0.into()))
 }
 
 /// Says something on standard error, after a label such as "error".
@@ -106,9 +125,23 @@ pub fn style_of(state: State) -> Style {
     }
 }
 
+fn one_line(text: &str) -> String {
+    clean(text).replace(['\n', '\t'], " ")
+}
+
+/// `text`, cleaned, and cut or padded to exactly `width` cells of a terminal.
+pub fn fit(text: &str, width: usize) -> String {
+    let mut text = one_line(text);
+    if text.width() > width {
+        text = text.chars().take(4 * width).collect();
+        while text.width() >= width && text.pop().is_some() {}
+        text.extend((width > 0).then_some('…'));
+    }
+    format!("{text}{}", " ".repeat(width.saturating_sub(text.width())))
+}
+
 /// Lines with the cells of `rows` in columns, each cell on one line.
 pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
-    let one_line = |text: &str| clean(text).replace(['\n', '\t'], " ");
     let mut widths = Vec::new();
     for row in rows {
         widths.resize(widths.len().max(row.len()), 0);
@@ -141,6 +174,10 @@ pub fn duration(span: SignedDuration) -> String {
     }
 }
 
+pub fn dollars(cost: f64) -> String {
+    if cost > 0.0 && cost < 0.1 { format!("${cost:.4}") } else { format!("${cost:.2}") }
+}
+
 /// Tokens and cost. What was not reported is said to be unknown.
 pub fn usage(usage: &Usage) -> String {
     let tokens = |tokens: Option<u64>| match tokens {
@@ -149,8 +186,6 @@ pub fn usage(usage: &Usage) -> String {
         Some(tokens @ ..1_000_000) => format!("{:.0}k", tokens as f64 / 1e3),
         Some(tokens) => format!("{:.1}M", tokens as f64 / 1e6),
     };
-    let dollars =
-        |cost: f64| if cost > 0.0 && cost < 0.1 { format!("${cost:.4}") } else { format!("${cost:.2}") };
     let cost = match (usage.cost_usd, usage.runs_of_unknown_cost) {
         (None, _) => "cost unknown".to_owned(),
         (Some(cost), 0) => dollars(cost),

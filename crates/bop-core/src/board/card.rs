@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use super::defaults::BLANK_SPEC;
 use super::{Board, State};
 use crate::disk::{self, Durability, Flock, KIB, MIB};
+use crate::format::glyph::Glyph;
 use crate::format::meta::{self, Meta};
 use crate::format::{self, names};
 
@@ -161,6 +162,16 @@ impl Locked {
             (self.card.meta, self.card.text) = (meta, text);
             // Watchers of the state's folder see no change inside a card, but they see this.
             self.lock.folder().set_modified(SystemTime::now())?;
+        }
+        Ok(())
+    }
+
+    /// Renames the card's folder to `<glyph>-<id>.jobcard`.
+    pub fn show_glyph(&mut self, glyph: Glyph) -> Result<()> {
+        let to = self.dir.with_file_name(format!("{glyph}-{}", names::folder(&self.id)));
+        if to != self.dir {
+            disk::rename_new(&self.dir, &to)?;
+            self.card.dir = to;
         }
         Ok(())
     }

@@ -4,15 +4,15 @@
 //! every merged card.
 
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
-use std::path::PathBuf;
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use jiff::civil::Date;
 use jiff::{Timestamp, ZonedDateTime};
 use serde::{Deserialize, Serialize};
 
-use super::Board;
+use super::{Board, lineage};
 use crate::format::config::Config;
 use crate::format::meta::Run;
 use crate::{disk, format, process};
@@ -75,6 +75,12 @@ pub fn record(board: &Board, config: &Config, event: Event) -> Result<()> {
         .notify
         .as_ref()
         .filter(|_| matches!(event, Event::Merged { .. } | Event::Failed { .. } | Event::NeedsUser { .. }));
+    if let Event::RunStarted { id, card, run }
+    | Event::RunEnded { id, card, run }
+    | Event::GateDecided { id, card, run } = &event
+    {
+        lineage::record(board, id, card, run)?;
+    }
     let line = serde_json::to_string(&Entry { event, at: format::now() })? + "\n";
     // The leading newline keeps this entry apart from one that a full disk cut short.
     disk::append_to(&board.prepare_state(&file_name(ZonedDateTime::now().date()))?)?
@@ -87,6 +93,62 @@ pub fn record(board: &Board, config: &Config, event: Event) -> Result<()> {
         let mut shell = process::command("/bin/sh");
         shell.args(["-c", command]).current_dir(board.dir().parent().unwrap_or(board.dir()));
         process::leave_running(shell.stdin(input).stdout(log.try_clone()?).stderr(log))?;
+    }
+    Ok(())
+}
+
+/// A job that has merged.
+#[derive(Clone, Debug, Serialize)]
+pub struct Landing {
+    pub id: String,
+    pub title: String,
+    pub commit: Option<String>,
+    pub unchecked: bool,
+    pub at: Timestamp,
+}
+
+/// The last `limit` landings after `since`, newest first.
+pub fn landings(board: &Board, since: Timestamp, limit: usize) -> Result<Vec<Landing>> {
+    let mut days = disk::entries(&board.state_path("journal"))?;
+    days.sort();
+    let mut landings = Vec::<Landing>::new();
+    for day in days.iter().rev() {
+        for line in lines_backwards(day)? {
+            // Parsing is most of the cost, and most lines are about runs.
+            let line = line?;
+            let entry = line.starts_with(br#"{"event":"merged""#).then(|| serde_json::from_slice(&line));
+            let Some(Ok(Entry { event: Event::Merged { id, title, commit, unchecked }, at })) = entry else {
+                continue;
+            };
+            if at < since || landings.len() == limit {
+                return Ok(landings);
+            }
+            if landings.iter().all(|known| known.id != id) {
+                landings.push(Landing { id, title, commit, unchecked, at });
+            }
+        }
+    }
+    Ok(landings)
+}
+
+/// The lines of a file that only grows, last first. A missing file has none.
+pub fn lines_backwards(path: &Path) -> Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
+    Ok(disk::if_found(fs_err::File::open(path))?.map(rev_lines::RawRevLines::new).into_iter().flatten())
+}
+
+/// Visits each whole line after `offset`, and moves `offset` past those whose visit succeeded.
+pub fn lines_after(path: &Path, offset: &mut u64, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    let Some(mut file) = disk::if_found(fs_err::File::open(path))? else { return Ok(()) };
+    // A file that has shrunk was started afresh.
+    if file.metadata()?.len() < *offset {
+        *offset = 0;
+    }
+    file.seek(SeekFrom::Start(*offset))?;
+    let (mut file, mut line) = (BufReader::new(file), Vec::new());
+    while file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+        visit(&line)?;
+        *offset += line.len() as u64;
+        line.clear();
     }
     Ok(())
 }
@@ -106,15 +168,10 @@ impl Reader {
 
     /// Visits the entries added since the last call. A step that is repeated after a crash repeats its entry.
     pub fn read(&mut self, mut visit: impl FnMut(Entry)) -> Result<()> {
-        let Some(mut file) = disk::if_found(fs_err::File::open(&self.path))? else { return Ok(()) };
-        file.seek(SeekFrom::Start(self.offset))?;
-        let (mut file, mut line) = (BufReader::new(file), Vec::new());
-        while file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-            self.offset += line.len() as u64;
-            serde_json::from_slice(&line).into_iter().for_each(&mut visit);
-            line.clear();
-        }
-        Ok(())
+        lines_after(&self.path, &mut self.offset, |line| {
+            serde_json::from_slice(line).into_iter().for_each(&mut visit);
+            Ok(())
+        })
     }
 }
 

@@ -7,7 +7,9 @@ mod defaults;
 pub mod index;
 pub mod job;
 pub mod journal;
+pub mod lineage;
 pub mod memory;
+pub mod poker;
 pub mod service;
 pub mod watch;
 

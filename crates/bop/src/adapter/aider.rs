@@ -22,6 +22,8 @@ pub const ADAPTER: Adapter = Adapter {
         state: |home| state::guarding(home.join(".aider"), &[], &[("oauth-keys.env", "")]),
     },
     work: |task, progress| CLI.run(task, progress),
+    tell: None,
+    examine: |environment| CLI.examine("aider", None, environment),
 };
 
 pub const CLI: Cli = Cli {

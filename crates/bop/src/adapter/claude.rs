@@ -10,6 +10,8 @@ use serde_json::Value;
 
 use super::cli::{Cli, Reader, items, json, text};
 use super::progress::{Event, Usage, sum};
+use super::story::Kind::{Failed, Notice, Said};
+use super::story::{self, Note};
 use super::task::{Task, variable};
 use super::trouble::{Kind, Trouble};
 use super::{Adapter, state};
@@ -17,6 +19,8 @@ use super::{Adapter, state};
 pub const ADAPTER: Adapter = Adapter {
     builtin: Builtin { name: "claude", program: Some("claude"), serves, state },
     work: |task, progress| CLI.run(task, progress),
+    tell: Some(tell),
+    examine: |environment| CLI.examine("claude", Some(["auth", "status"]), environment),
 };
 
 pub const CLI: Cli = Cli {
@@ -221,4 +225,25 @@ fn usage(usage: &Value) -> Usage {
     let input = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
     let input = sum(input.map(|key| usage[key].as_u64()));
     Usage { input, output: usage["output_tokens"].as_u64(), cost: None }
+}
+
+fn tell(event: &Value) -> Option<Vec<Note>> {
+    let part = |part: &Value| match text(&part["type"]) {
+        "text" if event["error"].is_string() => Some(Failed.of(&part["text"])),
+        "text" if event["type"] == "assistant" => Some(Said.of(&part["text"])),
+        "tool_use" => Some(story::ran(&part["name"], &part["input"])),
+        "tool_result" => Some(story::output(&part["content"], part["is_error"] == true)),
+        _ => None,
+    };
+    event.get("session_id")?;
+    Some(match (text(&event["type"]), text(&event["subtype"])) {
+        ("assistant" | "user", _) => items(&event["message"]["content"]).iter().filter_map(part).collect(),
+        ("system", "init") => vec![Notice.of(&event["model"])],
+        ("system", "api_retry") => {
+            vec![Note { kind: Failed, text: format!("the request failed: {}", text(&event["error"])) }]
+        }
+        ("result", _) => items(&event["errors"]).iter().map(|error| Failed.of(error)).collect(),
+        ("system" | "stream_event" | "rate_limit_event" | "tool_progress", _) => vec![],
+        _ => return None,
+    })
 }

@@ -20,11 +20,14 @@ use serde_json::Value;
 use super::progress::{Event, Progress};
 use super::task::{POLL, Task};
 use super::trouble::{Kind, Trouble};
+use super::{Environment, Health};
 
 /// A longer line reaches the log, but is not read.
 const LINE_BYTES: usize = 4 << 20;
 /// How long the pipes may stay open after the last process that could be found has gone.
 const DRAIN: Duration = Duration::from_secs(2);
+
+const LOGIN_PATIENCE: Duration = Duration::from_secs(20);
 
 /// An agent's program. It has the adapter's name, and takes the prompt on its standard input.
 pub struct Cli {
@@ -93,6 +96,25 @@ impl Cli {
             Some(status) => Ok(transcript.conclude(status, &ZonedDateTime::now())?),
             None => Ok(()),
         }
+    }
+
+    /// `login` are the arguments with which it exits 0 if it is logged in, without asking a model.
+    pub fn examine(&self, name: &str, login: Option<[&str; 2]>, environment: &Environment) -> Result<Health> {
+        let path = environment.get("PATH").map(Into::into).or(std::env::var_os("PATH"));
+        let Ok(program) = which::which_in(name, path, "/") else {
+            return Ok(Health::Absent(format!("not installed; install it with {}", self.install)));
+        };
+        let Some(login) = login else {
+            return Ok(Health::Ready("installed, and only a run can test its login"));
+        };
+        let answer =
+            process::capture(process::command(program).args(login).envs(environment), &[], LOGIN_PATIENCE)?;
+        anyhow::ensure!(
+            answer.is_some_and(|answer| answer.status.success()),
+            "`{name} {}` finds no login; start `{name}` and log in, unless it gets its key another way",
+            login.join(" ")
+        );
+        Ok(Health::Ready("installed and logged in"))
     }
 
     /// A file, unlike a pipe, needs no one to feed it, and always ends.

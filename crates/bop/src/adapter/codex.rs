@@ -7,9 +7,12 @@ use anyhow::Result;
 use bop_core::machine::{AgentState, Builtin};
 use jiff::civil::{DateTime, Time};
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
+use serde_json::Value;
 
-use super::cli::{Cli, Reader, json, text};
+use super::cli::{Cli, Reader, items, json, text};
 use super::progress::{Event, Usage};
+use super::story::Kind::{Failed, Notice, Said};
+use super::story::{self, Note};
 use super::task::Task;
 use super::trouble::Trouble;
 use super::{Adapter, state};
@@ -17,6 +20,8 @@ use super::{Adapter, state};
 pub const ADAPTER: Adapter = Adapter {
     builtin: Builtin { name: "codex", program: Some("codex"), serves, state },
     work: |task, progress| CLI.run(task, progress),
+    tell: Some(tell),
+    examine: |environment| CLI.examine("codex", Some(["login", "status"]), environment),
 };
 
 pub const CLI: Cli = Cli {
@@ -118,4 +123,25 @@ fn reset_time(message: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     };
     // The seconds are left out, so only at the end of that minute is the limit sure to be over.
     now.time_zone().to_timestamp(minute).ok()?.checked_add(SignedDuration::from_secs(59)).ok()
+}
+
+fn tell(event: &Value) -> Option<Vec<Note>> {
+    let item = &event["item"];
+    Some(match (text(&event["type"]), text(&item["type"])) {
+        ("item.started", "command_execution") => vec![story::ran(&item["type"], item)],
+        ("item.started", "mcp_tool_call") => vec![story::ran(&item["tool"], &item["arguments"])],
+        ("item.completed", "command_execution") => {
+            vec![story::output(&item["aggregated_output"], item["exit_code"] != 0)]
+        }
+        ("item.completed", "file_change") => {
+            items(&item["changes"]).iter().map(|change| story::ran(&change["kind"], change)).collect()
+        }
+        ("item.completed", "web_search") => vec![story::ran(&item["type"], item)],
+        ("item.completed", "agent_message") => vec![Said.of(&item["text"])],
+        ("item.completed", "error") => vec![Notice.of(&item["message"])],
+        ("error", _) if event["message"].is_string() => vec![Failed.of(&event["message"])],
+        ("turn.failed", _) => vec![Failed.of(&event["error"]["message"])],
+        (kind, _) if ["thread.", "turn.", "item."].iter().any(|start| kind.starts_with(start)) => vec![],
+        _ => return None,
+    })
 }

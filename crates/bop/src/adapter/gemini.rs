@@ -6,9 +6,12 @@ use std::process::Command;
 use anyhow::Result;
 use bop_core::machine::{AgentState, Builtin};
 use jiff::ZonedDateTime;
+use serde_json::Value;
 
 use super::cli::{Cli, Reader, json, text};
 use super::progress::{Event, Usage};
+use super::story::Kind::{Failed, Notice, Saying};
+use super::story::{self, Note};
 use super::task::Task;
 use super::trouble::{Kind, Trouble};
 use super::{Adapter, state};
@@ -16,6 +19,8 @@ use super::{Adapter, state};
 pub const ADAPTER: Adapter = Adapter {
     builtin: Builtin { name: "gemini", program: Some("gemini"), serves, state },
     work: |task, progress| CLI.run(task, progress),
+    tell: Some(tell),
+    examine: |environment| CLI.examine("gemini", None, environment),
 };
 
 pub const CLI: Cli = Cli {
@@ -112,4 +117,19 @@ impl Reader for Events {
         };
         Some(Event::Ended(Err(trouble)))
     }
+}
+
+fn tell(event: &Value) -> Option<Vec<Note>> {
+    event["timestamp"].as_str()?;
+    Some(vec![match text(&event["type"]) {
+        "init" => Notice.of(&event["model"]),
+        "message" if event["role"] == "assistant" => Saying.of(&event["content"]),
+        "message" if event["role"] == "user" => return Some(vec![]),
+        "tool_use" => story::ran(&event["tool_name"], &event["parameters"]),
+        "tool_result" if event["status"] == "error" => story::output(&event["error"]["message"], true),
+        "tool_result" => story::output(&event["output"], false),
+        "result" if event["stats"].is_object() => Failed.of(&event["error"]["message"]),
+        "error" => Failed.of(&event["message"]),
+        _ => return None,
+    }])
 }

@@ -10,6 +10,8 @@ use serde_json::Value;
 
 use super::cli::{Cli, Reader, items, json, text};
 use super::progress::{Event, Usage};
+use super::story::Kind::{Failed, Notice, Saying};
+use super::story::{self, Note};
 use super::task::{Task, variable};
 use super::trouble::{Kind, Trouble};
 use super::{Adapter, state};
@@ -17,6 +19,8 @@ use super::{Adapter, state};
 pub const ADAPTER: Adapter = Adapter {
     builtin: Builtin { name: "goose", program: Some("goose"), serves: |model| model.contains('/'), state },
     work: |task, progress| CLI.run(task, progress),
+    tell: Some(tell),
+    examine: |environment| CLI.examine("goose", None, environment),
 };
 
 pub const CLI: Cli = Cli {
@@ -124,4 +128,24 @@ fn own_error(said: &str, now: &ZonedDateTime) -> Option<Trouble> {
         _ => return None,
     };
     Some(Trouble::from_provider(None, error, now.timestamp()))
+}
+
+fn tell(event: &Value) -> Option<Vec<Note>> {
+    let part = |part: &Value| {
+        let (call, result) = (&part["toolCall"]["value"], &part["toolResult"]);
+        match text(&part["type"]) {
+            "text" => Saying.of(&part["text"]),
+            "toolRequest" => story::ran(&call["name"], &call["arguments"]),
+            "toolResponse" if result["status"] == "error" => story::output(&result["error"], true),
+            "toolResponse" => story::output(&result["value"]["content"], result["value"]["isError"] == true),
+            "error" => Failed.of(&part["message"]),
+            _ => Notice.of(&part["msg"]),
+        }
+    };
+    Some(match text(&event["type"]) {
+        "message" => event["message"]["content"].as_array()?.iter().map(part).collect(),
+        "error" if event["error"].is_string() => vec![Failed.of(&event["error"])],
+        "complete" => vec![],
+        _ => return None,
+    })
 }

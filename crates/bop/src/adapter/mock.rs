@@ -8,13 +8,15 @@ use bop_core::format::report::REVIEW_STAGE;
 use bop_core::machine::{AgentState, Builtin};
 use jiff::Timestamp;
 
-use super::Adapter;
 use super::progress::{Event, Progress};
 use super::task::{Task, variable};
+use super::{Adapter, Health};
 
 pub const ADAPTER: Adapter = Adapter {
     builtin: Builtin { name: "mock", program: None, serves: |_| false, state: |_| AgentState::default() },
     work,
+    tell: None,
+    examine: |_| Ok(Health::Ready("built in")),
 };
 
 fn work(task: &Task, progress: &mut Progress) -> Result<()> {

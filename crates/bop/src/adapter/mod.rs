@@ -16,9 +16,11 @@ mod progress;
 #[cfg(test)]
 mod recordings;
 mod state;
+pub mod story;
 mod task;
 mod trouble;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -33,6 +35,20 @@ struct Adapter {
     builtin: Builtin,
     /// Does the task. An error that is no [`trouble::Trouble`] fails the run.
     work: fn(&Task, &mut Progress) -> Result<()>,
+    tell: Option<Tell>,
+    examine: fn(&Environment) -> Result<Health>,
+}
+
+/// What a person should read of one of an agent's events. `None` means that the event is not this agent's.
+type Tell = fn(&serde_json::Value) -> Option<Vec<story::Note>>;
+
+/// What `providers.json` adds to an adapter's environment.
+type Environment = BTreeMap<String, String>;
+
+pub enum Health {
+    Ready(&'static str),
+    /// The cause, and what to do.
+    Absent(String),
 }
 
 const ADAPTERS: [Adapter; 8] = [
@@ -76,9 +92,18 @@ pub struct Args {
     timeout_seconds: Option<u64>,
 }
 
+fn named(name: &str) -> Result<&'static Adapter> {
+    let adapter = ADAPTERS.iter().find(|adapter| adapter.builtin.name == name);
+    adapter.with_context(|| format!("no adapter is named {name}"))
+}
+
+/// Whether an adapter could run, as far as that can be told without asking a model.
+pub fn examine(name: &str, environment: &Environment) -> Result<Health> {
+    (named(name)?.examine)(environment)
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
-    let adapter = ADAPTERS.iter().find(|adapter| adapter.builtin.name == args.name);
-    let adapter = adapter.with_context(|| format!("no adapter is named {}", args.name))?;
+    let adapter = named(&args.name)?;
     let task = Task::new(args, &adapter.builtin)?;
     let mut progress = Progress::new(task.token_budget);
     let outcome = (adapter.work)(&task, &mut progress);

@@ -10,6 +10,8 @@ use serde_json::Value;
 
 use super::cli::{Cli, Reader, json, text};
 use super::progress::{Event, Usage, sum};
+use super::story::Kind::{Failed, Said};
+use super::story::{self, Note};
 use super::task::Task;
 use super::trouble::{Kind, Trouble};
 use super::{Adapter, state};
@@ -22,6 +24,8 @@ pub const ADAPTER: Adapter = Adapter {
         state,
     },
     work: |task, progress| CLI.run(task, progress),
+    tell: Some(tell),
+    examine: |environment| CLI.examine("opencode", None, environment),
 };
 
 pub const CLI: Cli = Cli {
@@ -131,4 +135,21 @@ fn trouble(error: &Value, now: &ZonedDateTime) -> Trouble {
         }
         name => Trouble::new(Kind::Failed, format!("{name}: {message}")),
     }
+}
+
+fn tell(event: &Value) -> Option<Vec<Note>> {
+    let (part, state) = (&event["part"], &event["part"]["state"]);
+    event.get("sessionID")?;
+    Some(match text(&event["type"]) {
+        "text" => vec![Said.of(&part["text"])],
+        "tool_use" => {
+            let failed = state["status"] == "error"
+                || state["metadata"]["exit"].as_i64().is_some_and(|code| code != 0);
+            let output = state.get("error").unwrap_or(&state["output"]);
+            vec![story::ran(&part["tool"], &state["input"]), story::output(output, failed)]
+        }
+        "error" => vec![Failed.of(event["error"]["data"].get("message").unwrap_or(&event["error"]["name"]))],
+        "step_start" | "step_finish" | "reasoning" => vec![],
+        _ => return None,
+    })
 }

@@ -4,18 +4,17 @@ use anyhow::Result;
 use bop_core::board::card::Card;
 use bop_core::board::index::Index;
 use bop_core::board::journal::Usage;
-use bop_core::board::{Board, State, job};
-use bop_core::disk::{self, KIB};
-use bop_core::format::meta::Run;
+use bop_core::board::{Board, State, job, poker};
+use bop_core::format::meta::{Run, Subtask};
 use bop_core::format::shorten;
 use bop_core::repo::git::short;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::logs::LOGS;
+use super::logs::show;
 use crate::overview::{self, Row};
 use crate::ui::{self, BOLD, DIM, PLAIN, YELLOW, paint};
-use crate::{App, machine};
+use crate::{App, log, machine, web};
 
 const LOG_LINES: usize = 15;
 
@@ -24,42 +23,44 @@ const LOG_LINES: usize = 15;
 pub struct Args {
     /// A job's id shows its newest card. The id of a later card shows that card
     id: String,
+    /// Print a page that needs no other file, with the diff too
+    #[arg(long, conflicts_with = "json")]
+    html: bool,
 }
 
 #[derive(Serialize)]
-struct Inspection {
+pub struct Inspection {
     #[serde(flatten)]
-    row: Row,
+    pub row: Row,
     path: PathBuf,
-    /// As written, with the fields that bop does not know.
+    /// As written, with the fields that bop does not know. Estimates are sealed.
     meta: Option<Box<RawValue>>,
     spec: String,
-    result: Option<String>,
+    pub result: Option<String>,
     /// The job's cards, first to last, with their runs and what those used.
     cards: Vec<String>,
-    runs: Vec<Run>,
-    usage: Usage,
-    log_ends: Vec<LogEnd>,
+    pub runs: Vec<Run>,
+    pub gate_runs: Vec<Run>,
+    pub usage: Usage,
+    pub log_ends: Vec<log::End>,
     #[serde(skip)]
-    card: Card,
-}
-
-#[derive(Serialize)]
-struct LogEnd {
-    file: &'static str,
-    text: String,
+    pub card: Card,
 }
 
 impl Args {
     pub fn run(self, app: &App) -> Result<()> {
-        let inspection = Inspection::read(&app.board()?, &self.id)?;
+        let board = app.board()?;
+        if self.html {
+            return ui::say(web::Site::file(&board).card(&self.id)?);
+        }
+        let inspection = Inspection::read(&board, &self.id, LOG_LINES)?;
         if app.json { ui::json(&inspection) } else { inspection.print() }
     }
 }
 
 impl Inspection {
-    fn read(board: &Board, id: &str) -> Result<Self> {
-        let (cards, card, row) = loop {
+    pub fn read(board: &Board, id: &str, log_lines: usize) -> Result<Self> {
+        let (cards, mut card, row) = loop {
             let cards = job::cards(board, id)?;
             let named = cards.iter().find(|card| card.id == id && card.job() != id);
             let card = named.or(cards.last()).expect("a job has a card").clone();
@@ -74,20 +75,10 @@ impl Inspection {
         };
         // A file that cannot be read is shown as the reason why, which is what the user came for.
         let or_why = |error| format!("{error:#}");
-        let mut log_ends = Vec::new();
-        for file in LOGS {
-            let end = disk::read_tail(&card.logs().join(file), 0, 8 * KIB)
-                .unwrap_or_else(|error| Some(or_why(error)))
-                .unwrap_or_default();
-            let lines: Vec<_> = end.lines().map(|line| shorten(line, 300)).collect();
-            log_ends.extend(
-                (!lines.is_empty()).then(|| LogEnd {
-                    file,
-                    text: lines[lines.len().saturating_sub(LOG_LINES)..].join("\n"),
-                }),
-            );
+        if card.meta.poker_round.is_some() {
+            poker::seal(&mut card.meta);
+            card.text = card.meta.rewrite(&card.text)?;
         }
-        let runs: Vec<_> = cards.iter().flat_map(|card| card.meta.runs.clone()).collect();
         Ok(Self {
             row,
             path: card.dir.clone(),
@@ -95,9 +86,10 @@ impl Inspection {
             spec: card.spec().unwrap_or_else(or_why),
             result: card.result().unwrap_or_else(|error| Some(or_why(error))),
             cards: cards.iter().map(|card| card.id.clone()).collect(),
-            usage: Usage::of(runs.iter().filter(|run| run.outcome.is_some())),
-            runs,
-            log_ends,
+            usage: overview::usage(&cards),
+            runs: cards.iter().flat_map(|card| card.meta.runs.clone()).collect(),
+            gate_runs: cards.iter().flat_map(|card| card.meta.gate_runs.clone()).collect(),
+            log_ends: log::ends(&card, log_lines),
             card,
         })
     }
@@ -120,10 +112,18 @@ impl Inspection {
             .chain()
             .into_iter()
             .map(|stage| if stage == row.stage { format!("[{stage}]") } else { stage.to_owned() });
+        let subtask = |task: &Subtask| format!("[{}] {}", if task.done { "x" } else { " " }, task.title);
         let facts = [
             ("stages", stages.collect::<Vec<_>>().join(" → ")),
             ("team", row.team.clone().unwrap_or_default()),
             ("labels", row.labels.join(", ")),
+            ("subtasks", Vec::from_iter(meta.subtasks.iter().map(subtask)).join(", ")),
+            ("progress", meta.progress.map(|percent| format!("{percent:.0}%")).unwrap_or_default()),
+            (
+                "estimates",
+                Vec::from_iter(meta.estimates.iter().map(|(name, glyph)| format!("{name} {glyph}")))
+                    .join(", "),
+            ),
             ("after", meta.depends_on.join(", ")),
             ("checks", meta.acceptance_criteria.join("; ")),
             ("flaky", meta.flaky_checks.join("; ")),
@@ -156,16 +156,19 @@ impl Inspection {
         }
         let spec =
             Some(self.spec.as_str()).filter(|spec| !spec.trim().is_empty()).or(meta.description.as_deref());
-        let texts = [("Spec".to_owned(), spec), ("Result".to_owned(), self.result.as_deref())];
-        let logs = self.log_ends.iter().map(|end| (format!("End of {}", end.file), Some(end.text.as_str())));
-        for (heading, text) in texts.into_iter().chain(logs) {
+        let texts = [("Spec", spec), ("Result", self.result.as_deref())];
+        for (heading, text) in texts {
             if let Some(text) = text.map(str::trim).filter(|text| !text.is_empty()) {
                 ui::say(format!(
                     "\n{}\n  {}",
-                    paint(BOLD, &heading),
+                    paint(BOLD, heading),
                     ui::clean(&shorten(text, 8000)).replace('\n', "\n  ")
                 ))?;
             }
+        }
+        for end in &self.log_ends {
+            let text = Vec::from_iter(end.notes.iter().map(show)).join("\n").replace('\n', "\n  ");
+            ui::say(format!("\n{}\n  {text}", paint(BOLD, &format!("End of {}", end.file))))?;
         }
         Ok(())
     }

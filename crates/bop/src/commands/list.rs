@@ -9,9 +9,11 @@ use crate::overview::{self, Row};
 use crate::ui::{self, BOLD, DIM, PLAIN};
 use crate::{App, machine};
 
+const RECENT: usize = 50;
+
 /// List jobs, one to a line
 ///
-/// With --json there is an entry for each card, and `job` says which belong together.
+/// With --json there is an entry for each card, merged ones included, and `job` says which belong together.
 #[derive(clap::Args)]
 pub struct Args {
     /// Only those in this state; may be repeated
@@ -23,6 +25,9 @@ pub struct Args {
     /// Only those with this label
     #[arg(long, value_name = "NAME")]
     label: Option<String>,
+    /// All merged jobs, not only the last 50. --team and --label imply it
+    #[arg(short, long)]
+    all: bool,
 }
 
 impl Args {
@@ -39,7 +44,12 @@ impl Args {
         };
         let index = Index::read(&board)?;
         let mut rows = overview::rows(&index, &machine()?, index.all().filter(|card| is_wanted(card)))?;
-        if in_state(State::Merged) {
+        let mut has_more = false;
+        if in_state(State::Merged) && !(self.all || app.json || self.team.is_some() || self.label.is_some()) {
+            let recent = overview::merged_jobs(&board, RECENT + 1)?;
+            has_more = recent.len() > RECENT;
+            rows.extend(recent.iter().take(RECENT).filter_map(|cards| cards.last()).map(Row::of_merged));
+        } else if in_state(State::Merged) {
             let mut merged = Vec::new();
             board.each_card(&[State::Merged], |card| {
                 merged.extend(is_wanted(&card).then(|| Row::of_merged(&card)))
@@ -68,6 +78,10 @@ impl Args {
             ]
         };
         let lines: Vec<_> = rows.iter().filter(|row| row.is_latest).map(line).collect();
-        ui::say(if lines.is_empty() { "No jobs.".into() } else { ui::columns("", &lines) })
+        ui::say(if lines.is_empty() { "No jobs.".into() } else { ui::columns("", &lines) })?;
+        if has_more {
+            ui::say(ui::paint(DIM, "More have merged; `bop list --all` shows them."))?;
+        }
+        Ok(())
     }
 }

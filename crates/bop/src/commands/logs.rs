@@ -1,54 +1,123 @@
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, Write};
+use std::sync::LazyLock;
 
 use anyhow::Result;
-use bop_core::board::job;
-use bop_core::disk::{self, KIB};
+use bop_core::board::State;
+use bop_core::board::watch::Watch;
 use serde_json::json;
+use tailspin::Highlighter;
 
-use crate::App;
-use crate::ui::{self, BOLD, paint};
+use crate::adapter::story::{Kind, Note, Story};
+use crate::ui::{self, BOLD, CYAN, DIM, RED, paint};
+use crate::{App, log};
 
-/// A card's logs, in the order that they are written.
-pub const LOGS: [&str; 4] = ["setup.log", "stdout.log", "stderr.log", "gate.log"];
+/// A longer line is a blob, which colour would not help.
+const MAX_HIGHLIGHTED: usize = 4096;
 
-/// A longer line is shown in pieces, so that it is never held whole.
-const MAX_LINE: u64 = 64 * KIB;
-
-/// Print a job's logs, stage by stage
+/// Print a job's logs, stage by stage: what its agents said, what they ran, and what failed
 #[derive(clap::Args)]
 pub struct Args {
     /// The job's id
     id: String,
+    /// Go on through later stages and the gate, until the job has merged or failed
+    #[arg(short, long)]
+    follow: bool,
+    /// Print the logs as they were written. A terminal still gets no control characters
+    #[arg(long)]
+    raw: bool,
 }
 
 impl Args {
     pub fn run(self, app: &App) -> Result<()> {
-        let mut is_empty = true;
-        for card in job::cards_from(&app.board()?, &self.id)? {
-            for name in LOGS {
-                let Some(file) = disk::if_found(fs_err::File::open(card.logs().join(name)))? else {
-                    continue;
+        let board = app.board()?;
+        let mut watch = self.follow.then(|| Watch::start(&board)).transpose()?;
+        let mut cursor = log::Cursor::default();
+        let mut printer = Printer { json: app.json, raw: self.raw, source: None, story: Story::default() };
+        loop {
+            let cards = cursor
+                .read(&board, &self.id, self.follow, |card, file, line| printer.line(&card.id, file, line))?;
+            let card = cards.last().expect("a job has a card");
+            let is_over = matches!(card.state, State::Merged | State::Failed);
+            let Some(watch) = watch.as_mut().filter(|watch| !is_over && !watch.stopping) else {
+                printer.finish()?;
+                return match &card.meta.failure_reason {
+                    _ if app.json || self.raw => Ok(()),
+                    Some(reason) => ui::say(paint(RED, &format!("{} failed: {reason}", card.job()))),
+                    None if self.follow => {
+                        ui::say(paint(BOLD, &format!("{} is {}.", card.job(), card.state)))
+                    }
+                    None if printer.source.is_none() => {
+                        ui::say(format!("{} has no logs yet.", ui::clean(&self.id)))
+                    }
+                    None => Ok(()),
                 };
-                let (mut file, mut line) = (BufReader::new(file), Vec::new());
-                if !file.fill_buf()?.is_empty() && !app.json {
-                    ui::say(paint(BOLD, &format!("── {} {name}", card.id)))?;
-                }
-                while file.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
-                    let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(&line));
-                    ui::say(if app.json {
-                        json!({ "id": card.id, "file": name, "line": text }).to_string()
-                    } else {
-                        ui::clean(&text)
-                    })?;
-                    is_empty = false;
-                    line.clear();
-                }
-            }
-        }
-        if is_empty && !app.json {
-            ui::say(format!("{} has no logs yet.", ui::clean(&self.id)))
-        } else {
-            Ok(())
+            };
+            watch.watch_inside(
+                [card.dir.clone(), card.logs()].into_iter().filter(|dir| dir.is_dir()).collect(),
+            )?;
+            watch.wait(None)?;
         }
     }
+}
+
+struct Printer {
+    json: bool,
+    raw: bool,
+    /// The card and the file that the last line came from.
+    source: Option<(String, &'static str)>,
+    story: Story,
+}
+
+impl Printer {
+    fn line(&mut self, card: &str, file: &'static str, bytes: &[u8]) -> Result<()> {
+        if self.raw && !self.json && !io::IsTerminal::is_terminal(&io::stdout()) {
+            return ui::written(io::stdout().write_all(bytes));
+        }
+        if self.source.as_ref().is_none_or(|source| source.0 != card || source.1 != file) {
+            self.finish()?;
+            self.source = Some((card.to_owned(), file));
+            if !self.json {
+                ui::say(paint(BOLD, &format!("── {card} {file}")))?;
+            }
+        }
+        let line = String::from_utf8_lossy(bytes.strip_suffix(b"\n").unwrap_or(bytes));
+        let notes = if self.raw {
+            vec![Note { kind: Kind::Text, text: line.into() }]
+        } else {
+            self.story.read(&line)
+        };
+        notes.iter().try_for_each(|note| self.print(note))
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.story.finish().map_or(Ok(()), |note| self.print(&note))
+    }
+
+    fn print(&self, note: &Note) -> Result<()> {
+        match self.source.as_ref().filter(|_| self.json) {
+            Some((id, file)) => {
+                ui::json_line(&json!({"id": id, "file": file, "kind": note.kind, "line": note.text}))
+            }
+            None => ui::say(show(note)),
+        }
+    }
+}
+
+/// A note for the terminal, marked so that its kind can be told without colour too.
+pub fn show(note: &Note) -> String {
+    static HIGHLIGHTER: LazyLock<Option<Highlighter>> =
+        LazyLock::new(|| ui::has_colour().then(Highlighter::default));
+    let highlight = |line: &str| match HIGHLIGHTER.as_ref().filter(|_| line.len() <= MAX_HIGHLIGHTED) {
+        Some(highlighter) => highlighter.apply(line).into_owned(),
+        None => line.to_owned(),
+    };
+    let show_line = |(number, line): (usize, &str)| match note.kind {
+        Kind::Said | Kind::Saying => paint(BOLD, line),
+        Kind::Ran => format!("{} {}", paint(CYAN, if number == 0 { "$" } else { ">" }), highlight(line)),
+        Kind::Output => format!("  {} {}", paint(DIM, "│"), highlight(line)),
+        Kind::Failed => paint(RED, &format!("  {} {line}", if number == 0 { "✗" } else { "│" })),
+        Kind::Notice => paint(DIM, &format!("· {line}")),
+        Kind::Text => highlight(line),
+    };
+    Vec::from_iter(ui::clean(&note.text).lines().enumerate().map(show_line)).join("\n")
 }

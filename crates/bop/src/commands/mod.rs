@@ -2,15 +2,20 @@
 
 mod demo;
 mod diff;
+mod doctor;
+mod events;
+mod gantt;
 mod import;
 mod init;
-mod inspect;
+pub mod inspect;
 mod list;
 mod logs;
-mod new;
+pub mod new;
+mod poker;
 mod run;
+mod serve;
 mod service;
-mod status;
+pub mod status;
 mod steer;
 
 use std::process::ExitCode;
@@ -31,10 +36,15 @@ pub enum Command {
     Inspect(inspect::Args),
     Logs(logs::Args),
     Diff(diff::Args),
+    Gantt(gantt::Args),
+    Events(events::Args),
+    Serve(serve::Args),
     Edit(steer::Edit),
     Approve(steer::Approve),
     Retry(steer::Retry),
     Kill(steer::Kill),
+    Poker(poker::Args),
+    Doctor(doctor::Args),
     Dispatcher(service::Dispatcher),
     MergeGate(service::MergeGate),
     Adapter(adapter::Args),
@@ -57,6 +67,11 @@ impl Command {
             Self::Inspect(args) => args.run(app),
             Self::Logs(args) => args.run(app),
             Self::Diff(args) => args.run(app),
+            Self::Gantt(args) => args.run(app),
+            Self::Events(args) => args.run(app),
+            Self::Serve(args) => args.run(app),
+            Self::Poker(args) => args.run(app),
+            Self::Doctor(args) => args.run(app),
             Self::Edit(args) => args.run(app),
             Self::Approve(args) => args.run(app),
             Self::Retry(args) => args.run(app),

@@ -1,58 +1,118 @@
 use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::Duration;
 
 use anstyle::Style;
 use anyhow::Result;
 use bop_core::board::index::Index;
-use bop_core::board::journal::{Today, Usage};
+use bop_core::board::journal::{self, Landing, Today, Usage};
 use bop_core::board::service::Service;
 use bop_core::board::{Board, State};
 use bop_core::dispatch::providers::{Rest, Rests};
 use bop_core::format;
+use bop_core::repo::git::short;
+use jiff::SignedDuration;
 use serde::Serialize;
 
+use crate::live::{Live, Wake};
 use crate::overview::{self, Row};
-use crate::ui::{self, BOLD, CYAN, DIM, PLAIN, RED, YELLOW, paint};
+use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 use crate::{App, machine};
 
 /// Rows of one kind past this many are left to `bop list`.
 const MAX_ROWS: usize = 25;
+const MAX_LANDINGS_SHOWN: usize = 10;
+pub const MAX_LANDINGS: usize = 200;
 
-/// Show what runs, what waits and why, and what needs you
+/// Report what needs you, what failed, what runs, what waits and why, and what landed
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Stay, and keep the report current
+    #[arg(short, long)]
+    watch: bool,
+}
 
 type Counts = BTreeMap<State, usize>;
 
 #[derive(Serialize)]
-struct Status {
+pub struct Status {
     /// Cards in each state's folders.
-    counts: Counts,
+    pub counts: Counts,
     teams: BTreeMap<String, Counts>,
     /// The pid of each service that is running.
     services: BTreeMap<&'static str, Option<u32>>,
-    jobs: Vec<Job>,
-    cooldowns: Vec<Rest>,
+    pub jobs: Vec<Job>,
+    /// In the last 24 hours, newest first.
+    landed: Vec<Landing>,
+    pub cooldowns: Vec<Rest>,
     today: Usage,
     warnings: Vec<String>,
 }
 
 /// A job that is not merged, by its newest card.
 #[derive(Serialize)]
-struct Job {
+pub struct Job {
     #[serde(flatten)]
-    row: Row,
-    usage: Usage,
+    pub row: Row,
+    pub usage: Usage,
 }
 
 impl Args {
     pub fn run(self, app: &App) -> Result<()> {
-        let status = Status::read(&app.board()?)?;
-        if app.json { ui::json(&status) } else { status.print() }
+        let board = app.board()?;
+        if self.watch {
+            return watch(app, &board);
+        }
+        let status = Status::read(&board)?;
+        if app.json {
+            return ui::json(&status);
+        }
+        status.warnings.iter().for_each(|warning| ui::complain("warning", warning));
+        ui::say(status.report())
     }
 }
 
+/// A terminal is redrawn in place. Anything else gets a report for each change.
+fn watch(app: &App, board: &Board) -> Result<()> {
+    let is_screen = !app.json && ui::terminal_size().is_some();
+    let control =
+        |codes: &str| ui::written(write!(io::stdout(), "{codes}").and_then(|()| io::stdout().flush()));
+    let (mut live, mut status) = (Live::start(board)?, Status::read(board)?);
+    let mut follow = || loop {
+        let warnings = status.warnings.iter().map(|warning| paint(YELLOW, warning) + "\n");
+        let report = warnings.collect::<String>() + &status.report();
+        match ui::terminal_size() {
+            _ if app.json => ui::json_line(&status)?,
+            None => ui::say(report + "\n")?,
+            Some((_, height)) => {
+                let report = if ui::has_colour() { report } else { ui::clean(&report) };
+                let lines = Vec::from_iter(report.lines().take(height)).join("\x1b[K\n");
+                control(&format!("\x1b[H{lines}\x1b[J"))?
+            }
+        }
+        // The times of running agents go on by themselves.
+        let tick = (is_screen && status.counts[&State::Running] > 0).then_some(Duration::from_secs(1));
+        loop {
+            match live.wait(tick)? {
+                Wake::Stop => return Ok(()),
+                Wake::Changed => status = Status::read(board)?,
+                Wake::Same if !is_screen => continue,
+                Wake::Same => {}
+            }
+            break;
+        }
+    };
+    if !is_screen {
+        return follow();
+    }
+    // The other screen, with no cursor and no wrapping.
+    control("\x1b[?1049h\x1b[?25l\x1b[?7l")?;
+    let followed = follow();
+    control("\x1b[?7h\x1b[?25h\x1b[?1049l").and(followed)
+}
+
 impl Status {
-    fn read(board: &Board) -> Result<Self> {
+    pub fn read(board: &Board) -> Result<Self> {
         let mut index = Index::read(board)?;
         let none = || Counts::from(State::ALL.map(|state| (state, 0)));
         let (mut counts, mut teams) = (none(), BTreeMap::new());
@@ -83,14 +143,14 @@ impl Status {
                 .into_iter()
                 .map(|row| Job { usage: overview::job_usage(&index, &row.job), row })
                 .collect(),
+            landed: journal::landings(board, format::now() - SignedDuration::from_hours(24), MAX_LANDINGS)?,
             cooldowns: Rests::read(board).current().cloned().collect(),
             today: Today::new(board).usage(board)?,
             warnings,
         })
     }
 
-    fn print(&self) -> Result<()> {
-        self.warnings.iter().for_each(|warning| ui::complain("warning", warning));
+    fn report(&self) -> String {
         let tally = |name: &str, counts: &Counts| {
             let cell = |state: State| {
                 (
@@ -101,39 +161,57 @@ impl Status {
             [(BOLD, name.to_owned())].into_iter().chain(State::ALL.map(cell)).collect()
         };
         let teams = self.teams.iter().map(|(team, counts)| tally(&format!("  {team}"), counts));
-        ui::say(ui::columns("", &Vec::from_iter([tally("Cards", &self.counts)].into_iter().chain(teams))))?;
         let service = |(name, pid): (&&str, &Option<u32>)| {
             pid.map_or(format!("{name} stopped"), |pid| format!("{name} running (pid {pid})"))
         };
-        ui::say(paint(DIM, &self.services.iter().map(service).collect::<Vec<_>>().join(", ")))?;
-
+        let mut parts = vec![
+            ui::columns("", &Vec::from_iter([tally("Cards", &self.counts)].into_iter().chain(teams))),
+            paint(DIM, &self.services.iter().map(service).collect::<Vec<_>>().join(", ")),
+        ];
         let jobs = |wanted: fn(&Row) -> bool| {
             self.jobs.iter().filter(move |job| wanted(&job.row)).map(|job| (&job.row, Some(&job.usage)))
         };
-        section("Failed", RED, jobs(|row| row.state == State::Failed))?;
-        section("Needs you", YELLOW, jobs(|row| row.needs_user && row.state != State::Failed))?;
-        section("Running", CYAN, jobs(|row| !row.needs_user && row.state == State::Running))?;
-        section("Waiting", PLAIN, jobs(|row| !row.needs_user && row.state != State::Running))?;
-        if !self.cooldowns.is_empty() {
-            ui::say(format!("\n{}", paint(BOLD, "Providers")))?;
-            ui::say(ui::columns(
-                "  ",
-                &Vec::from_iter(self.cooldowns.iter().map(|rest| vec![(PLAIN, rest.describe())])),
-            ))?;
-        }
+        parts.extend(rows("Needs you", YELLOW, jobs(|row| row.needs_user && row.state != State::Failed)));
+        parts.extend(rows("Failed", RED, jobs(|row| row.state == State::Failed)));
+        parts.extend(jobs(|row| row.state == State::Failed).next().map(|(row, _)| advice_on_failure(row)));
+        parts.extend(rows("Running", CYAN, jobs(|row| !row.needs_user && row.state == State::Running)));
+        parts.extend(rows("Waiting", PLAIN, jobs(|row| !row.needs_user && row.state != State::Running)));
+        let rests = self.cooldowns.iter().map(|rest| vec![(PLAIN, rest.describe())]);
+        parts.extend(table("Providers", rests.collect(), MAX_ROWS));
+        let landing = |landing: &Landing| {
+            vec![
+                (GREEN, landing.id.clone()),
+                (DIM, landing.commit.as_deref().map_or("no commit", short).into()),
+                (PLAIN, landing.title.clone()),
+                (YELLOW, if landing.unchecked { "unchecked" } else { "" }.into()),
+            ]
+        };
+        let or_more = if self.landed.len() == MAX_LANDINGS { " or more" } else { "" };
+        let heading = format!("Landed in the last 24 hours: {}{or_more}", self.landed.len());
+        parts.extend(table(&heading, self.landed.iter().map(landing).collect(), MAX_LANDINGS_SHOWN));
         if self.today.runs > 0 {
-            ui::say(format!(
-                "\n{} {}, {}",
-                paint(BOLD, "Today"),
-                ui::count(self.today.runs as usize, "run"),
-                ui::usage(&self.today)
-            ))?;
+            let runs = ui::count(self.today.runs as usize, "run");
+            parts.push(format!("\n{} {runs}, {}", paint(BOLD, "Today"), ui::usage(&self.today)));
         }
         if self.counts.values().all(|&cards| cards == 0) {
-            ui::say("\nThe board is empty. Start with: bop run \"what you want done\"")?;
+            parts.push("\nThe board is empty. Start with: bop run \"what you want done\"".into());
         }
-        Ok(())
+        parts.join("\n")
     }
+}
+
+pub fn advice_on_failure(row: &Row) -> String {
+    let id = ui::typed(&row.job);
+    paint(DIM, &format!("  `bop inspect {id}` shows more, and `bop retry {id}` tries again."))
+}
+
+fn table(heading: &str, rows: Vec<Vec<(Style, String)>>, limit: usize) -> Option<String> {
+    let shown = Some(&rows[..rows.len().min(limit)]).filter(|shown| !shown.is_empty())?;
+    let rest = match rows.len() - shown.len() {
+        0 => String::new(),
+        more => paint(DIM, &format!("\n  and {more} more; `bop list` shows them")),
+    };
+    Some(format!("\n{}\n{}{rest}", paint(BOLD, heading), ui::columns("  ", shown)))
 }
 
 /// Prints jobs under a heading, each with what it is doing or why it is not.
@@ -142,28 +220,28 @@ pub fn section<'a>(
     style: Style,
     jobs: impl Iterator<Item = (&'a Row, Option<&'a Usage>)>,
 ) -> Result<()> {
-    let jobs: Vec<_> = jobs.collect();
-    let line = |(row, usage): &(&Row, Option<&Usage>)| {
+    rows(heading, style, jobs).map_or(Ok(()), ui::say)
+}
+
+fn rows<'a>(
+    heading: &str,
+    style: Style,
+    jobs: impl Iterator<Item = (&'a Row, Option<&'a Usage>)>,
+) -> Option<String> {
+    let line = |(row, usage): (&Row, Option<&Usage>)| {
         let doing = || {
             let since = row
                 .started_at
                 .map(|started| format!(" for {}", ui::duration(format::now().duration_since(started))));
             format!("{}{}", row.provider.as_deref().unwrap_or("starting"), since.unwrap_or_default())
         };
-        let spent = usage.filter(|usage| usage.cost_usd.is_some() || usage.completion_tokens.is_some());
-        let spent = spent.map_or(String::new(), |usage| format!(" ({})", ui::usage(usage)));
+        let cost = usage.and_then(|usage| usage.cost_usd).map(ui::dollars);
         vec![
             (style, row.job.clone()),
             (DIM, row.stage.clone()),
-            (PLAIN, row.reason.clone().unwrap_or_else(doing) + &spent),
+            (DIM, cost.unwrap_or_default()),
+            (PLAIN, row.reason.clone().unwrap_or_else(doing)),
         ]
     };
-    if !jobs.is_empty() {
-        ui::say(format!("\n{}", paint(BOLD, heading)))?;
-        ui::say(ui::columns("  ", &Vec::from_iter(jobs.iter().take(MAX_ROWS).map(line))))?;
-    }
-    if jobs.len() > MAX_ROWS {
-        ui::say(paint(DIM, &format!("  and {} more; `bop list` shows all", jobs.len() - MAX_ROWS)))?;
-    }
-    Ok(())
+    table(heading, jobs.map(line).collect(), MAX_ROWS)
 }

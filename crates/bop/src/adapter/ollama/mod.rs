@@ -11,15 +11,19 @@ use bop_core::machine::{AgentState, Builtin};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::cli::text;
+use super::cli::{items, text};
 use super::progress::{Event, Progress};
-use super::task::Task;
-use super::{Adapter, claude, codex, gemini};
+use super::story::Kind::{Notice, Said};
+use super::story::{self, Note};
+use super::task::{Task, variable};
+use super::{Adapter, Environment, Health, claude, codex, gemini};
 use server::Server;
 
 pub const ADAPTER: Adapter = Adapter {
     builtin: Builtin { name: "ollama-local", program: None, serves, state: |_| AgentState::default() },
     work,
+    tell: Some(tell),
+    examine,
 };
 
 const SYSTEM: &str = "You are a coding agent, in the root folder of a repository. Files change only through \
@@ -89,4 +93,23 @@ fn make_room(messages: &mut [Value]) -> bool {
     let older = outputs.len().div_ceil(2);
     outputs[..older].iter_mut().for_each(|message| message["content"] = DROPPED.into());
     older > 0
+}
+
+fn tell(message: &Value) -> Option<Vec<Note>> {
+    let (content, calls) = (message.get("content")?, items(&message["tool_calls"]).iter());
+    let calls = calls.map(|call| story::ran(&call["function"]["name"], &call["function"]["arguments"]));
+    Some(match text(&message["role"]) {
+        "assistant" => [Said.of(content)].into_iter().chain(calls).collect(),
+        "tool" => vec![story::output(content, false)],
+        "user" => vec![Notice.of(content)],
+        _ => return None,
+    })
+}
+
+fn examine(environment: &Environment) -> Result<Health> {
+    let address = environment.get("OLLAMA_HOST").cloned().or_else(|| variable("OLLAMA_HOST"));
+    Ok(match Server::at(&address.unwrap_or_default())?.ping() {
+        Ok(()) => Health::Ready("its server answers"),
+        Err(error) => Health::Absent(format!("{error}; start it with `ollama serve`, or set OLLAMA_HOST")),
+    })
 }

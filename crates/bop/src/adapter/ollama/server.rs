@@ -37,9 +37,12 @@ pub struct Reply {
 
 impl Server {
     pub fn from_environment() -> Result<Self> {
+        Self::at(&variable("OLLAMA_HOST").unwrap_or_default())
+    }
+
+    pub fn at(address: &str) -> Result<Self> {
         let unusable = |error| Trouble::new(Kind::Setup, format!("{error:#}"));
-        let address = variable("OLLAMA_HOST").unwrap_or_default();
-        let (url, is_local) = locate(&address).context("OLLAMA_HOST is not usable").map_err(unusable)?;
+        let (url, is_local) = locate(address).context("OLLAMA_HOST is not usable").map_err(unusable)?;
         let context_tokens =
             variable("OLLAMA_CONTEXT_LENGTH").map_or(Ok(CONTEXT_TOKENS), |size| size.parse());
         let context_tokens =
@@ -49,6 +52,12 @@ impl Server {
             .timeout_connect(Some(Duration::from_secs(10)))
             .proxy(ureq::Proxy::try_from_env().filter(|_| !is_local));
         Ok(Self { url, client: config.build().into(), context_tokens })
+    }
+
+    pub fn ping(&self) -> Result<()> {
+        let request = self.client.get(format!("{}/api/version", self.url));
+        let reply = request.config().timeout_global(Some(Duration::from_secs(2))).build().call();
+        reply.map(drop).with_context(|| format!("no server answers at {}", self.url))
     }
 
     /// Refuses a server that is too old to know `truncate`. One that gives no version is trusted.

@@ -1,0 +1,262 @@
+use std::collections::BTreeSet;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use bop_core::board::index::Index;
+use bop_core::board::service::Service;
+use bop_core::board::{Board, Settings, State};
+use bop_core::disk::{self, KIB};
+use bop_core::dispatch::lease;
+use bop_core::dispatch::providers::{Adapter, Rests};
+use bop_core::factory::Factory;
+use bop_core::repo;
+use bop_core::workspace::sandbox::Confinement;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::ui::{self, BOLD, DIM, GREEN, PLAIN, RED, YELLOW};
+use crate::{App, adapter, collector, machine};
+
+/// git holds a lock for moments, so one that is this old was left by a process that died.
+const STALE_GIT_LOCK: Duration = Duration::from_secs(60);
+
+/// Check git, the agents, confinement and the board, and say how to fix what is wrong
+///
+/// It spends no tokens. It exits with 1 if something keeps cards from moving.
+#[derive(clap::Args)]
+pub struct Args {}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    /// An agent that is not there, which matters only if no other is.
+    Absent,
+    Warning,
+    Error,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    level: Level,
+    detail: String,
+    fix: Option<String>,
+}
+
+impl Level {
+    /// bop's messages give the cause, a semicolon, and then what to do.
+    fn of(self, check: &str, message: &str) -> Finding {
+        let (detail, fix) =
+            message.split_once("; ").map_or((message, None), |(detail, fix)| (detail, Some(fix)));
+        Finding { check: check.into(), level: self, detail: detail.into(), fix: fix.map(String::from) }
+    }
+
+    /// A finding of this level if `result` is an error. `fix` serves for an error that names none.
+    fn unless(self, check: &str, result: Result<String>, fix: &str) -> Finding {
+        let error = match result {
+            Ok(detail) => return Level::Ok.of(check, &detail),
+            Err(error) => self.of(check, &format!("{error:#}")),
+        };
+        Finding { fix: error.fix.clone().or(Some(fix.into())), ..error }
+    }
+}
+
+impl Args {
+    pub fn run(self, app: &App) -> Result<()> {
+        let findings = examine(app)?;
+        let errors = findings.iter().filter(|finding| finding.level == Level::Error).count();
+        if app.json {
+            ui::json(&json!({ "ok": errors == 0, "findings": findings }))?;
+        } else {
+            let mut rows = Vec::new();
+            for Finding { check, level, detail, fix } in findings {
+                let (style, mark) = [(GREEN, "✓"), (DIM, "-"), (YELLOW, "!"), (RED, "✗")][level as usize];
+                let text = if level == Level::Absent { DIM } else { PLAIN };
+                rows.push(vec![(style, mark.into()), (BOLD, check), (text, detail)]);
+                rows.extend(
+                    fix.map(|fix| vec![(PLAIN, "".into()), (PLAIN, "".into()), (style, format!("→ {fix}"))]),
+                );
+            }
+            ui::say(ui::columns("", &rows))?;
+        }
+        anyhow::ensure!(errors == 0, "{} to fix", ui::count(errors, "problem"));
+        Ok(())
+    }
+}
+
+fn examine(app: &App) -> Result<Vec<Finding>> {
+    let git = repo::check_git().map(|()| "recent enough".into());
+    let mut findings = vec![Level::Error.unless("git", git, "install a current git")];
+    let (mut settings, mut factory) = (Settings::default(), None);
+    match app.find_board()? {
+        None => findings.push(
+            Level::Warning.of("board", "there is none here or above; run `bop init` in your repository"),
+        ),
+        Some(board) => {
+            findings.extend(examine_cards(&board)?);
+            let read = board.settings().map(|read| settings = read).map(|()| "readable".into());
+            let is_readable = read.is_ok();
+            findings.push(Level::Error.unless("settings", read, "correct the file"));
+            findings.extend(
+                settings.warnings.iter().map(|warning| {
+                    Level::Warning.of("settings", &format!("{warning}; remove or correct it"))
+                }),
+            );
+            if is_readable {
+                let opened = Factory::open(&board, &machine()?)
+                    .map(|opened| factory.insert(opened).repo.target.clone());
+                findings.push(Level::Error.unless(
+                    "target",
+                    opened,
+                    "keep the board in a git repository with a commit",
+                ));
+            }
+            findings.extend(examine_collector(&board)?);
+        }
+    }
+    findings.extend(factory.iter().flat_map(examine_factory));
+    let confinement = factory.as_ref().map(|factory| factory.confinement.clone());
+    findings.push(match confinement.unwrap_or_else(|| Confinement::probe(&settings.config.sandbox)) {
+        Confinement::Bubblewrap(_) => Level::Ok.of("confinement", "bubblewrap works"),
+        Confinement::SandboxExec => Level::Ok.of("confinement", "sandbox-exec works"),
+        Confinement::Off => Level::Warning.of(
+            "confinement",
+            "off, so agents can write wherever you can; remove `enabled = false` under `[sandbox]`",
+        ),
+        Confinement::Missing(advice) => Level::Error.of("confinement", &advice),
+    });
+    findings.extend(examine_agents(&settings, factory.as_ref())?);
+    Ok(findings)
+}
+
+/// The cards that are not merged, and the services' locks.
+fn examine_cards(board: &Board) -> Result<Vec<Finding>> {
+    let index = Index::read(board)?;
+    let mut findings = vec![Level::Ok.of("board", &board.dir().to_string_lossy())];
+    for card in index.all() {
+        if let Some(problem) = &card.problem {
+            findings.push(Level::Error.unless(
+                "card",
+                Err(anyhow::anyhow!("{problem}")),
+                "correct the file, which bop leaves as it is",
+            ));
+        } else if index.with_id(&card.id).count() > 1 {
+            findings.push(Level::Error.of(
+                "card",
+                &format!("{} shares its id with another card; give it one of its own", card.dir.display()),
+            ));
+        } else if card.state == State::Running && lease::live(card)?.is_none() {
+            findings.push(Level::Warning.of(
+                "card",
+                &format!("the runner of {} is gone; `bop run` saves its work and starts it again", card.id),
+            ));
+        }
+    }
+    for dir in board.strays()? {
+        findings.push(
+            Level::Warning.of("card", &format!("{} is no card; end its name in .jobcard", dir.display())),
+        );
+    }
+    for service in Service::ALL {
+        let lock = board.dir().join(format!(".locks/{}.lock", service.name()));
+        match service.owner(board)? {
+            Some(owner) => {
+                findings.push(Level::Ok.of("lock", &format!("the {service} is running (pid {})", owner.pid)))
+            }
+            None if lock.exists() => findings.push(
+                Level::Warning
+                    .of("lock", &format!("the {service} died and left a stale lock; `bop run` reclaims it")),
+            ),
+            None => {}
+        }
+    }
+    Ok(findings)
+}
+
+fn examine_factory(factory: &Factory) -> Vec<Finding> {
+    let checks = &factory.settings.config.gate.checks;
+    let mut findings = vec![match checks.is_empty() {
+        true => Level::Warning.of("checks", "none, so a card without its own lands unchecked; add your test command to `checks` under `[gate]`"),
+        false => Finding { detail: checks.join(", "), ..Level::Ok.of("checks", "") },
+    }];
+    findings.extend(
+        factory
+            .full_disk()
+            .map(|full| Level::Error.unless("disk", Err(anyhow::anyhow!(full)), "free some space")),
+    );
+    for name in ["index.lock".to_owned(), format!("refs/heads/{}.lock", factory.repo.target)] {
+        let lock = factory.repo.at.git_dir.join(name);
+        if lock
+            .metadata()
+            .and_then(|lock| lock.modified())
+            .is_ok_and(|made| made.elapsed().is_ok_and(|age| age > STALE_GIT_LOCK))
+        {
+            findings.push(
+                Level::Error
+                    .of("lock", &format!("{} is stale; if no git is running, delete it", lock.display())),
+            );
+        }
+    }
+    let rests = Rests::read(&factory.board);
+    findings.extend(rests.current().map(|rest| Level::Warning.of(&rest.provider, &rest.describe())));
+    findings
+}
+
+fn examine_collector(board: &Board) -> Result<Option<Finding>> {
+    let complaint = disk::read_tail(&board.state_path(collector::LOG), 0, KIB)?.unwrap_or_default();
+    let works = || match (collector::endpoint()?, complaint.lines().last()) {
+        (_, Some(complaint)) if !collector::is_up_to_date(board)? => bail!("{complaint}"),
+        _ => Ok("events go to OPENLINEAGE_URL".into()),
+    };
+    Ok(collector::url().map(|_| Level::Warning.unless("lineage", works(), "run `bop events --send`")))
+}
+
+/// The default providers, the user's own, and any other that is installed.
+fn examine_agents(settings: &Settings, factory: Option<&Factory>) -> Result<Vec<Finding>> {
+    let (machine, defaults, own) =
+        (machine()?, &settings.config.default_providers, &settings.providers.providers);
+    let installed = machine
+        .builtins
+        .iter()
+        .filter(|builtin| builtin.program.is_some_and(|name| which::which(name).is_ok()));
+    let names = BTreeSet::from_iter(
+        defaults.iter().chain(own.keys()).map(String::as_str).chain(installed.map(|builtin| builtin.name)),
+    );
+    let examine = |name: &str| {
+        let entry = own.get(name).cloned().unwrap_or_default();
+        match factory {
+            _ if entry.command.is_none() && machine.builtin(name).is_some() => {
+                match adapter::examine(name, &entry.env) {
+                    Ok(adapter::Health::Ready(detail)) => Level::Ok.of(name, detail),
+                    Ok(adapter::Health::Absent(advice)) => Level::Absent.of(name, &advice),
+                    Err(error) => Level::Warning.unless(name, Err(error), "install it again"),
+                }
+            }
+            Some(factory) => {
+                let found =
+                    Adapter::resolve(factory, &machine, name, None).map(|_| "its command is there".into());
+                Level::Error.unless(name, found, "correct config.toml or providers.json")
+            }
+            None => Level::Warning.of(name, "not checked; fix the errors above first"),
+        }
+    };
+    // Some take a second to say whether they are logged in.
+    let mut findings: Vec<_> = thread::scope(|scope| {
+        let checks = Vec::from_iter(names.iter().map(|name| scope.spawn(|| examine(name))));
+        checks.into_iter().map(|check| check.join().expect("a check does not panic")).collect()
+    });
+    if !findings
+        .iter()
+        .any(|agent| defaults.contains(&agent.check) && matches!(agent.level, Level::Ok | Level::Warning))
+    {
+        findings.push(
+            Level::Error.of(
+                "agents",
+                "none of `default_providers` can run; install one, or name yours in config.toml",
+            ),
+        );
+    }
+    Ok(findings)
+}

@@ -1,0 +1,91 @@
+//! A job's logs, read a piece at a time wherever its cards have moved.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+
+use anyhow::Result;
+use bop_core::board::card::Card;
+use bop_core::board::{Board, State, job};
+use bop_core::disk::{self, KIB, MIB};
+use bop_core::format::shorten;
+use serde::Serialize;
+
+use crate::adapter::story::{Note, Story};
+
+/// A card's logs, in the order that they are written.
+const FILES: [&str; 4] = ["setup.log", "stdout.log", "stderr.log", "gate.log"];
+
+/// A longer line comes in pieces, so that it is never held whole.
+const MAX_LINE: u64 = 4 * MIB;
+/// Most of an agent's events say nothing to a person, so a few notes can take this much.
+const TAIL_BYTES: u64 = 512 * KIB;
+
+/// Remembers how far each file has been read.
+#[derive(Default)]
+pub struct Cursor(HashMap<(String, &'static str), u64>);
+
+impl Cursor {
+    /// Visits each new line, with its card and file, and returns the cards. With `waits`, a line that an
+    /// agent is still writing is left for the next call.
+    pub fn read(
+        &mut self,
+        board: &Board,
+        id: &str,
+        waits: bool,
+        mut visit: impl FnMut(&Card, &'static str, &[u8]) -> Result<()>,
+    ) -> Result<Vec<Card>> {
+        'moved: loop {
+            let cards = job::cards_from(board, id)?;
+            for (card, name) in cards.iter().flat_map(|card| FILES.map(|name| (card, name))) {
+                let path = card.logs().join(name);
+                // A link could name what the card's author may not see, and a pipe would never end.
+                let is_plain =
+                    disk::if_found(fs_err::symlink_metadata(&path))?.is_some_and(|file| file.is_file());
+                let file = if is_plain { disk::if_found(fs_err::File::open(&path))? } else { None };
+                let Some(mut file) = file else { if card.dir.is_dir() { continue } else { continue 'moved } };
+                let offset = self.0.entry((card.id.clone(), name)).or_default();
+                file.seek(SeekFrom::Start(*offset))?;
+                let (mut file, mut line) = (BufReader::new(file), Vec::new());
+                while file.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
+                    let is_whole = line.ends_with(b"\n") || line.len() as u64 == MAX_LINE;
+                    if !is_whole && waits && card.state == State::Running {
+                        break;
+                    }
+                    visit(card, name, &line)?;
+                    *offset += line.len() as u64;
+                    line.clear();
+                }
+            }
+            return Ok(cards);
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct End {
+    pub file: &'static str,
+    pub notes: Vec<Note>,
+}
+
+/// About the last `limit` lines that a person would read, in each of a card's logs that has any.
+pub fn ends(card: &Card, limit: usize) -> Vec<End> {
+    let ends = FILES.into_iter().map(|file| End { file, notes: tail(card, file, limit) });
+    ends.filter(|end| !end.notes.is_empty()).collect()
+}
+
+fn tail(card: &Card, name: &str, limit: usize) -> Vec<Note> {
+    // A file that cannot be read is shown as the reason why.
+    let end = disk::read_tail(&card.logs().join(name), 0, TAIL_BYTES)
+        .unwrap_or_else(|error| Some(format!("{error:#}")))
+        .unwrap_or_default();
+    let is_cut = end.len() as u64 >= TAIL_BYTES && end.trim_end().contains('\n');
+    let mut story = Story::default();
+    let mut notes: Vec<_> = end.lines().skip(is_cut.into()).flat_map(|line| story.read(line)).collect();
+    notes.extend(story.finish());
+    let (mut kept, mut lines) = (VecDeque::new(), 0);
+    while let Some(note) = notes.pop().filter(|_| lines < limit) {
+        lines += note.text.lines().count().max(1);
+        kept.push_front(Note { text: shorten(&note.text, 2000), ..note });
+    }
+    kept.into()
+}
