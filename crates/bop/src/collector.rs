@@ -4,6 +4,7 @@
 //! the file, so what could not be sent goes with the next event.
 
 use std::env;
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -34,7 +35,7 @@ pub fn endpoint() -> Result<String> {
     Ok(format!("{}/{}", url.trim_end_matches('/'), path.trim_start_matches('/')))
 }
 
-pub fn send_in_background(board: &Board) -> Result<()> {
+pub fn send_in_background(board: &Board) {
     let start = || {
         let log = board.prepare_state(LOG)?;
         if Flock::is_held(&board.state_path("collector"))? {
@@ -42,11 +43,9 @@ pub fn send_in_background(board: &Board) -> Result<()> {
         }
         let mut command = process::command(env::current_exe()?);
         command.args(["events", "--send", "--cards-dir"]).arg(board.dir()).current_dir("/");
-        process::leave_running(
-            command.stdout(std::process::Stdio::null()).stderr(fs_err::File::create(log)?.into_file()),
-        )
+        process::leave_running(command.stdout(Stdio::null()).stderr(fs_err::File::create(log)?.into_file()))
     };
-    start().context("cannot send the events")
+    start().unwrap_or_else(|error| ui::complain("warning", &format!("cannot send the events: {error:#}")));
 }
 
 fn sent_bytes(board: &Board) -> Result<u64> {

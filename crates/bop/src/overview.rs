@@ -8,7 +8,7 @@ use bop_core::board::card::Card;
 use bop_core::board::index::Index;
 use bop_core::board::journal::{self, Today, Usage};
 use bop_core::board::service::Service;
-use bop_core::board::{Board, State, job};
+use bop_core::board::{Board, State, job, poker};
 use bop_core::disk;
 use bop_core::dispatch::lease;
 use bop_core::dispatch::plan::{Plan, Planner, Until};
@@ -18,6 +18,8 @@ use bop_core::gate;
 use bop_core::machine::Machine;
 use jiff::Timestamp;
 use serde::Serialize;
+
+use crate::ui;
 
 /// Asking each of a large archive's folders for its age would take longer than a view may.
 const MAX_DATED: usize = 3000;
@@ -140,6 +142,12 @@ pub fn rows<'a>(
                 successor.map(|next| (format!("its job goes on in {}", next.id), false))
             }
             _ if trouble.is_some() => trouble.clone().map(|trouble| (trouble, true)),
+            State::Pending if card.meta.poker_round.is_some() => {
+                let step = if poker::is_revealed(&card.meta) { "consensus" } else { "reveal" };
+                let (estimates, id) =
+                    (ui::count(card.meta.estimates.len(), "estimate"), ui::typed(card.job()));
+                Some((format!("in planning poker, with {estimates}; next is `bop poker {step} {id}`"), true))
+            }
             State::Pending => match planner.as_mut().map(|planner| planner.plan(card)) {
                 Some(Plan::Wait(wait)) => {
                     Some((wait.reason, matches!(wait.until, Until::CardFixed | Until::BoardFixed)))

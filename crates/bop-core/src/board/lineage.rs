@@ -27,7 +27,7 @@ const NAMESPACE: &str = "bop";
 const DAYS_OF_NOTES: usize = 7;
 
 /// Called when events have been added, by a program that sends them on. It must not wait for that.
-pub static ON_APPEND: OnceLock<fn(&Board) -> Result<()>> = OnceLock::new();
+pub static ON_APPEND: OnceLock<fn(&Board)> = OnceLock::new();
 
 pub fn path(board: &Board) -> PathBuf {
     board.dir().join("events.jsonl")
@@ -56,7 +56,8 @@ pub(super) fn record(board: &Board, job: &str, card: &str, run: &Run) -> Result<
         file.write_all(format!("{gap}{}\n", event(board, job, card, run, id, time)).as_bytes())?;
     }
     drop(file);
-    ON_APPEND.get().map_or(Ok(()), |send| send(board))
+    ON_APPEND.get().into_iter().for_each(|send| send(board));
+    Ok(())
 }
 
 fn notes_path(board: &Board, started: Timestamp, id: Uuid) -> Result<PathBuf> {

@@ -14,9 +14,13 @@ use crate::format::names;
 const OPEN: &str = "open";
 const REVEALED: &str = "revealed";
 
+pub fn is_revealed(meta: &Meta) -> bool {
+    meta.poker_round.as_deref() == Some(REVEALED)
+}
+
 /// Turns the estimates face down, unless they have been revealed. Views show only what this leaves.
 pub fn seal(meta: &mut Meta) {
-    if meta.poker_round.as_deref().is_some_and(|round| round != REVEALED) {
+    if meta.poker_round.is_some() && !is_revealed(meta) {
         meta.estimates.values_mut().for_each(|estimate| *estimate = Glyph::BACK.to_string());
     }
 }
@@ -39,7 +43,7 @@ pub fn submit(board: &Board, id: &str, name: &str, estimate: Glyph) -> Result<Ca
     names::check("name", name, names::MAX_NAME)?;
     let mut card = lock_in_round(board, id)?;
     ensure!(
-        card.meta.poker_round.as_deref() != Some(REVEALED),
+        !is_revealed(&card.meta),
         "the estimates for {id} have been revealed; `bop poker open {id}` starts another round"
     );
     card.update(|meta| _ = meta.estimates.insert(name.to_owned(), estimate.to_string()))?;

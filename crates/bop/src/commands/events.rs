@@ -1,6 +1,9 @@
+use std::path::Path;
+
 use anyhow::Result;
 use bop_core::board::watch::Watch;
 use bop_core::board::{journal, lineage};
+use bop_core::disk;
 use bop_core::format::local_time;
 use bop_core::repo::git::short;
 use serde_json::{Value, json};
@@ -71,9 +74,9 @@ impl Args {
         self.card.as_ref().is_none_or(is_of).then_some(event)
     }
 
-    fn start_of_last(&self, path: &std::path::Path, mut events: usize) -> Result<u64> {
+    fn start_of_last(&self, path: &Path, mut events: usize) -> Result<u64> {
         // Writers lock it too, so the size and the lines agree.
-        let Some(file) = bop_core::disk::if_found(fs_err::File::open(path))? else { return Ok(0) };
+        let Some(file) = disk::if_found(fs_err::File::open(path))? else { return Ok(0) };
         file.file().lock_shared()?;
         let (mut offset, mut lines) = (file.metadata()?.len(), journal::lines_backwards(path)?.peekable());
         lines.peek();

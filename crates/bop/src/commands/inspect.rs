@@ -36,13 +36,13 @@ pub struct Inspection {
     /// As written, with the fields that bop does not know. Estimates are sealed.
     meta: Option<Box<RawValue>>,
     spec: String,
-    pub result: Option<String>,
+    result: Option<String>,
     /// The job's cards, first to last, with their runs and what those used.
     cards: Vec<String>,
     pub runs: Vec<Run>,
     pub gate_runs: Vec<Run>,
     pub usage: Usage,
-    pub log_ends: Vec<log::End>,
+    log_ends: Vec<log::End>,
     #[serde(skip)]
     pub card: Card,
 }
@@ -53,13 +53,13 @@ impl Args {
         if self.html {
             return ui::say(web::Site::file(&board).card(&self.id)?);
         }
-        let inspection = Inspection::read(&board, &self.id, LOG_LINES)?;
+        let inspection = Inspection::read(&board, &self.id)?;
         if app.json { ui::json(&inspection) } else { inspection.print() }
     }
 }
 
 impl Inspection {
-    pub fn read(board: &Board, id: &str, log_lines: usize) -> Result<Self> {
+    pub fn read(board: &Board, id: &str) -> Result<Self> {
         let (cards, mut card, row) = loop {
             let cards = job::cards(board, id)?;
             let named = cards.iter().find(|card| card.id == id && card.job() != id);
@@ -89,7 +89,7 @@ impl Inspection {
             usage: overview::usage(&cards),
             runs: cards.iter().flat_map(|card| card.meta.runs.clone()).collect(),
             gate_runs: cards.iter().flat_map(|card| card.meta.gate_runs.clone()).collect(),
-            log_ends: log::ends(&card, log_lines),
+            log_ends: log::ends(&card, LOG_LINES),
             card,
         })
     }

@@ -200,7 +200,7 @@ impl Status {
     }
 }
 
-pub fn advice_on_failure(row: &Row) -> String {
+fn advice_on_failure(row: &Row) -> String {
     let id = ui::typed(&row.job);
     paint(DIM, &format!("  `bop inspect {id}` shows more, and `bop retry {id}` tries again."))
 }

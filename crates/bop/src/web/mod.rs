@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bop_core::board::card::Card;
 use bop_core::board::journal::Usage;
 use bop_core::board::{Board, State, job};
 use bop_core::format::glyph::Glyph;
@@ -29,7 +30,8 @@ use crate::{log, machine, ui};
 
 const MERGED_SHOWN: usize = 12;
 const MAX_IN_COLUMN: usize = 60;
-const LOG_LINES: usize = 300;
+const LOG_LINES: usize = 200;
+const LOGGED_CARDS: usize = 6;
 const MAX_DIFF_LINES: usize = 3000;
 const DIFF_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -104,6 +106,14 @@ impl<'a> Face<'a> {
     }
 }
 
+/// The ends of the logs of a job's last few cards.
+fn logs(cards: &[Card]) -> Value {
+    let ends = |card: &Card| {
+        Vec::from_iter(log::ends(card, LOG_LINES).into_iter().map(|end| (card.id.clone(), end)))
+    };
+    Serde(Vec::from_iter(cards[cards.len().saturating_sub(LOGGED_CARDS)..].iter().flat_map(ends))).into()
+}
+
 /// What `bop diff --json` prints.
 #[derive(Deserialize)]
 struct Diff {
@@ -171,7 +181,15 @@ impl<'a> Site<'a> {
     }
 
     pub fn card(&self, id: &str) -> Result<String> {
-        let job = Inspection::read(self.board, id, LOG_LINES)?;
+        let job = Inspection::read(self.board, id)?;
+        let cards = job::cards(self.board, id)?;
+        // Of a stage that ran again, the last result stands.
+        let mut results = Vec::new();
+        for card in &cards {
+            let result = card.result().unwrap_or_else(|error| Some(format!("{error:#}")));
+            results.retain(|(stage, _)| *stage != card.meta.stage() || result.is_none());
+            results.extend(result.map(|result| (card.meta.stage(), result)));
+        }
         let mut runs = Vec::from_iter(job.runs.iter().chain(&job.gate_runs));
         runs.sort_by_key(|run| run.started_at);
         let has_changes = !runs.is_empty() || job.row.landed_commit.is_some();
@@ -185,18 +203,17 @@ impl<'a> Site<'a> {
             at => meta.stage_index(),
             branch => job.card.branch(),
             spec => format::shorten(&job.card.task(&[]).unwrap_or_else(|error| format!("{error:#}")), 200_000),
-            result => job.result.as_deref(),
+            results => Serde(results),
             used => (job.usage.runs > 0).then(|| ui::usage(&job.usage)),
             runs => Serde(runs),
-            logs => Serde(&job.log_ends),
+            logs => logs(&cards),
             diff,
         })
     }
 
     /// The part of a card's page that changes while nothing else does.
     fn log(&self, id: &str) -> Result<String> {
-        let logs = log::ends(&job::live_card(self.board, id)?, LOG_LINES);
-        self.render("log.html", context! { logs => Serde(logs) })
+        self.render("log.html", context! { logs => logs(&job::cards(self.board, id)?) })
     }
 
     /// A diff can be of any size, so a process of its own makes it, under a time limit.
