@@ -55,9 +55,9 @@ pub struct Span {
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Wait,
+    Other,
     Implement,
     Qa,
-    Other,
     Gate,
     Failed,
 }

@@ -13,14 +13,14 @@ const DEFAULT_WIDTH: usize = 100;
 const MIN_WIDTH: u16 = 20;
 const BREAK: (Style, char) = (DIM, '┊');
 
-/// Each kind has a character of its own, so that the chart reads without colour. Later ones are drawn on top.
-const MARKS: [(Kind, (Style, char), &str); 6] = [
-    (Kind::Wait, (DIM, '·'), "waiting"),
-    (Kind::Other, (CYAN, '░'), "spec, plan"),
-    (Kind::Implement, (BLUE, '█'), "implement"),
-    (Kind::Qa, (MAGENTA, '▒'), "qa"),
-    (Kind::Gate, (GREEN, '═'), "gate"),
-    (Kind::Failed, (RED, '╳'), "failed"),
+/// In the order of [`Kind`]. Each has a character of its own, so that the chart reads without colour.
+const MARKS: [((Style, char), &str); 6] = [
+    ((DIM, '·'), "waiting"),
+    ((CYAN, '░'), "other stages"),
+    ((BLUE, '█'), "implement"),
+    ((MAGENTA, '▒'), "qa"),
+    ((GREEN, '═'), "gate"),
+    ((RED, '╳'), "failed"),
 ];
 
 /// Draw a timeline of runs, waits and time at the gate
@@ -85,12 +85,13 @@ fn draw(timeline: &Timeline, width: usize) -> Vec<String> {
     for lane in &timeline.jobs {
         let mut bar = vec![(PLAIN, ' '); chart];
         timeline.breaks.iter().for_each(|&place| bar[cells(place, place, chart)].fill(BREAK));
-        for (kind, mark, _) in MARKS {
-            let spans = lane
-                .spans
-                .iter()
-                .filter(|span| span.kind == kind && (kind != Kind::Wait || span.from < span.to));
-            spans.for_each(|span| bar[cells(span.from, span.to, chart)].fill(mark));
+        // A run that would hide the one before it moves on by a cell or two.
+        let mut free = 0;
+        for span in lane.spans.iter().filter(|span| span.kind != Kind::Wait || span.from < span.to) {
+            let (own, is_run) = (cells(span.from, span.to, chart), span.kind != Kind::Wait);
+            let first = own.start.max(free).min(if is_run { chart.min(own.start + 3) - 1 } else { chart });
+            bar[first..own.end.max(first + usize::from(is_run))].fill(MARKS[span.kind as usize].0);
+            free = if is_run { first + 1 } else { free };
         }
         let stretch =
             |same: &[(Style, char)]| paint(same[0].0, &String::from_iter(same.iter().map(|cell| cell.1)));
@@ -108,10 +109,9 @@ fn draw(timeline: &Timeline, width: usize) -> Vec<String> {
     let name = fit(&format!("{:glyph_width$}agents", ""), name_width);
     lines.extend([row(paint(DIM, &name), &paint(DIM, &load), String::new()), String::new()]);
 
-    let keys = MARKS.map(|(_, mark, name)| (mark, name));
     let mut used = width;
     for ((style, mark), name) in
-        keys.into_iter().chain(timeline.breaks.first().map(|_| (BREAK, "idle, left out")))
+        MARKS.into_iter().chain(timeline.breaks.first().map(|_| (BREAK, "idle, left out")))
     {
         let key_width = name.len() + 4;
         used += key_width;

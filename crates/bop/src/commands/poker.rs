@@ -1,11 +1,13 @@
 use std::env;
 use std::io::{self, IsTerminal};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bop_core::board::card::Card;
 use bop_core::board::poker;
 use bop_core::format::glyph::{Glyph, RANKS, SUITS};
 use dialoguer::Select;
+use dialoguer::console::Term;
 use serde_json::json;
 
 use crate::App;
@@ -97,15 +99,13 @@ fn pick() -> Result<Glyph> {
         io::stdin().is_terminal() && io::stderr().is_terminal(),
         "the picker needs a terminal; give the card, as in --glyph QH"
     );
-    // The choice is wiped from the screen, which others may be watching.
+    // Ctrl-C must end the picker and not the process, which would leave the cursor hidden.
+    signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::default())?;
     let choose = |prompt, items: Vec<String>| {
-        Select::new()
-            .with_prompt(prompt)
-            .items(items)
-            .default(0)
-            .report(false)
-            .interact_opt()?
-            .context("no card was picked")
+        // The choice is wiped from the screen, which others may be watching.
+        let choice = Select::new().with_prompt(prompt).items(items).default(0).report(false).interact_opt();
+        Term::stderr().show_cursor()?;
+        choice.context("no card was picked")?.context("no card was picked")
     };
     let views = SUITS.iter().map(|(symbol, _, view)| format!("{symbol} {view}"));
     let Some((suit, ..)) =
@@ -124,7 +124,8 @@ fn show_estimates(app: &App, card: &Card) -> Result<()> {
     estimates.sort_by_key(|&(.., glyph)| size(glyph).unwrap_or(u32::MAX));
     let sizes: Vec<_> = estimates.iter().filter_map(|&(.., glyph)| size(glyph)).collect();
     let range = sizes.first().zip(sizes.last());
-    let (spread, median) = (range.map(|(low, high)| high - low), sizes.get(sizes.len() / 2));
+    let spread = range.map(|(low, high)| high - low);
+    let median = range.map(|_| f64::from(sizes[(sizes.len() - 1) / 2] + sizes[sizes.len() / 2]) / 2.0);
     let has_joker = estimates.iter().any(|(.., glyph)| glyph.is_some_and(Glyph::is_joker));
     if app.json {
         let estimates = Vec::from_iter(estimates.iter().map(|&(name, text, glyph)| {

@@ -13,6 +13,7 @@ use bop_core::format;
 use bop_core::repo::git::short;
 use jiff::SignedDuration;
 use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
 
 use crate::live::{Live, Wake};
 use crate::overview::{self, Row};
@@ -84,9 +85,13 @@ fn watch(app: &App, board: &Board) -> Result<()> {
         match ui::terminal_size() {
             _ if app.json => ui::json_line(&status)?,
             None => ui::say(report + "\n")?,
-            Some((_, height)) => {
+            Some((width, mut height)) => {
                 let report = if ui::has_colour() { report } else { ui::clean(&report) };
-                let lines = Vec::from_iter(report.lines().take(height)).join("\x1b[K\n");
+                let fits = |line: &&str| {
+                    let rows = ui::clean(line).width().div_ceil(width.max(1)).max(1);
+                    height.checked_sub(rows).map(|left| height = left).is_some()
+                };
+                let lines = Vec::from_iter(report.lines().take_while(fits)).join("\x1b[K\n");
                 control(&format!("\x1b[H{lines}\x1b[J"))?
             }
         }
@@ -105,10 +110,10 @@ fn watch(app: &App, board: &Board) -> Result<()> {
     if !is_screen {
         return follow();
     }
-    // The other screen, with no cursor and no wrapping.
-    control("\x1b[?1049h\x1b[?25l\x1b[?7l")?;
+    // The other screen, with no cursor.
+    control("\x1b[?1049h\x1b[?25l")?;
     let followed = follow();
-    control("\x1b[?7h\x1b[?25h\x1b[?1049l").and(followed)
+    control("\x1b[?25h\x1b[?1049l").and(followed)
 }
 
 impl Status {

@@ -1,4 +1,4 @@
-//! The web board in Chromium, which `testkit/browser/tour.mjs` drives as a user would.
+//! The web board in Chromium, which `browser/tour.mjs` drives as a user would.
 
 use std::process::Command;
 
@@ -22,7 +22,7 @@ fn a_user_can_watch_deal_approve_kill_and_retry_in_the_browser() {
     world.wait("the address", || services[0].printed().contains('\n'));
 
     let mut tour = Command::new("node");
-    tour.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testkit/browser/tour.mjs"));
+    tour.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/real/browser/tour.mjs"));
     tour.arg(which::which("chromium").expect("chromium is on PATH"));
     world.spawn(tour.arg(services[0].printed().trim()).arg(&world.shared)).finish().ok();
     assert_eq!(world.landed(), ["greet-the-user", "held", "slow"]);

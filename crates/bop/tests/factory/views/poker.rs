@@ -18,7 +18,10 @@ fn a_round_holds_the_card_and_consensus_names_it_without_changing_its_urgency() 
     for (name, glyph) in [("north", "qh"), ("south", "🂣")] {
         world.ok(&["poker", "submit", "big", "--name", name, "--glyph", glyph]);
     }
-    assert_has(&world.ok(&["poker", "reveal", "big"]), &["Q♥, effort 21", "3♠, complexity 3", "Spread 18"]);
+    assert_has(
+        &world.ok(&["poker", "reveal", "big"]),
+        &["Q♥, effort 21", "3♠, complexity 3", "Spread 18", "median 12."],
+    );
     assert_has(&world.fails(&["poker", "submit", "big", "--name", "late", "--glyph", "2S"]), &["revealed"]);
     world.ok(&["poker", "consensus", "big", "--glyph", "AH"]);
     assert_eq!(world.meta("🂱-big"), json!({"glyph": "🂱", "token": "♥", "priority": 3}));

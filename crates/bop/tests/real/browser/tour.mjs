@@ -1,4 +1,4 @@
-// Uses the web board as a person would. The test in crates/bop/tests/real/browser.rs sets the board up.
+// Uses the web board as a person would. ../browser.rs sets the board up.
 
 import assert from "node:assert/strict";
 import { writeFileSync } from "node:fs";
