@@ -143,7 +143,11 @@ pub fn rows<'a>(
             }
             _ if trouble.is_some() => trouble.clone().map(|trouble| (trouble, true)),
             State::Pending if card.meta.poker_round.is_some() => {
-                let step = if poker::is_revealed(&card.meta) { "consensus" } else { "reveal" };
+                let step = match card.meta.estimates.len() {
+                    _ if poker::is_revealed(&card.meta) => "consensus",
+                    0 => "submit",
+                    _ => "reveal",
+                };
                 let (estimates, id) =
                     (ui::count(card.meta.estimates.len(), "estimate"), ui::typed(card.job()));
                 Some((format!("in planning poker, with {estimates}; next is `bop poker {step} {id}`"), true))

@@ -22,6 +22,8 @@ pub const BLUE: Style = AnsiColor::Blue.on_default();
 pub const MAGENTA: Style = AnsiColor::Magenta.on_default();
 pub const CYAN: Style = AnsiColor::Cyan.on_default();
 
+const MIN_WRAP: usize = 30;
+
 /// The reader of standard output has gone.
 #[derive(Debug)]
 pub struct Closed;
@@ -159,6 +161,27 @@ pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
         format!("{indent}{}", cells.collect::<Vec<_>>().join("  ").trim_end())
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// As [`columns`], with the last column wrapped to the terminal, if there is one with room for that.
+pub fn wrapped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
+    let leading = rows.first().map_or(0, |row| row.len().saturating_sub(1));
+    let widest = |column: usize| rows.iter().map(|row| one_line(&row[column].1).width()).max().unwrap_or(0);
+    let taken: usize = (0..leading).map(widest).filter(|&width| width > 0).map(|width| width + 2).sum();
+    let room = terminal_size().map(|(width, _)| width.saturating_sub(indent.len() + taken + 1));
+    let Some(room) = room.filter(|&room| room >= MIN_WRAP) else { return columns(indent, rows) };
+    let options = textwrap::Options::new(room).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    let mut lines = Vec::new();
+    for row in rows {
+        let (mut cells, style, text) = (row[..leading].to_vec(), row[leading].0, one_line(&row[leading].1));
+        // What to do follows a semicolon, and reads best from the start of a line.
+        let text = if text.width() > room { text.replacen("; ", ";\n", 1) } else { text };
+        for piece in textwrap::wrap(&text, &options) {
+            cells.push((style, piece.into()));
+            lines.push(std::mem::replace(&mut cells, vec![(PLAIN, String::new()); leading]));
+        }
+    }
+    columns(indent, &lines)
 }
 
 pub fn count(number: usize, noun: &str) -> String {

@@ -216,7 +216,7 @@ fn table(heading: &str, rows: Vec<Vec<(Style, String)>>, limit: usize) -> Option
         0 => String::new(),
         more => paint(DIM, &format!("\n  and {more} more; `bop list` shows them")),
     };
-    Some(format!("\n{}\n{}{rest}", paint(BOLD, heading), ui::columns("  ", shown)))
+    Some(format!("\n{}\n{}{rest}", paint(BOLD, heading), ui::wrapped_columns("  ", shown)))
 }
 
 /// Prints jobs under a heading, each with what it is doing or why it is not.

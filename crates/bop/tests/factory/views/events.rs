@@ -3,6 +3,8 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
+use bop_core::board::card::Card;
+use bop_core::board::{Board, State};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -20,6 +22,23 @@ fn outline(events: &[Value]) -> Vec<String> {
         )
     };
     events.iter().map(|event| words(event).replace('"', "")).collect()
+}
+
+/// Asserts that each run and turn at the gate that the cards record has a START and one ending, and no other has.
+#[track_caller]
+pub fn assert_each_run_is_told_once(world: &World, context: &str) {
+    let mut recorded = Vec::new();
+    let visit = |card: Card| recorded.extend(card.meta.runs.into_iter().chain(card.meta.gate_runs));
+    Board::at(&world.repo.join(".cards")).unwrap().each_card(&State::ALL, visit).unwrap();
+    let mut expected = Vec::from_iter(
+        recorded.iter().flat_map(|run| [true, false].map(|starts| (run.run_id.as_str(), starts))),
+    );
+    let events = parse(&world.ok(&["events", "--json"]));
+    let mut told = Vec::from_iter(
+        events.iter().map(|event| (event["run"]["runId"].as_str().unwrap(), event["eventType"] == "START")),
+    );
+    [&mut expected, &mut told].into_iter().for_each(|runs| runs.sort_by_key(|run| run.0));
+    assert_eq!(told, expected, "{context}: {:#?}", outline(&events));
 }
 
 #[test]
@@ -64,7 +83,7 @@ fn a_run_whose_runner_was_killed_ends_once_with_the_error() {
         outline(&events)[..4],
         ["START", "FAIL", "START", "COMPLETE"].map(|kind| format!("{kind} job implement"))
     );
-    assert_eq!(events[0]["run"]["runId"], events[1]["run"]["runId"]);
+    assert_each_run_is_told_once(&world, "after a killed runner");
     assert_has(
         &world.ok(&["events"]),
         &[events[1]["run"]["facets"]["errorMessage"]["message"].as_str().unwrap()],

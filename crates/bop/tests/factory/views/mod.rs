@@ -1,7 +1,7 @@
 //! What the user sees, and the places where they step in.
 
 mod doctor;
-mod events;
+pub mod events;
 mod logs;
 mod poker;
 mod serve;
