@@ -18,7 +18,11 @@ pub const DIM: Style = Style::new().dimmed();
 pub const GREEN: Style = AnsiColor::Green.on_default();
 pub const RED: Style = AnsiColor::Red.on_default();
 pub const YELLOW: Style = AnsiColor::Yellow.on_default();
+pub const BLUE: Style = AnsiColor::Blue.on_default();
+pub const MAGENTA: Style = AnsiColor::Magenta.on_default();
 pub const CYAN: Style = AnsiColor::Cyan.on_default();
+
+const MIN_WRAP: usize = 30;
 
 /// The reader of standard output has gone.
 #[derive(Debug)]
@@ -61,13 +65,30 @@ pub fn say(text: impl Display) -> Result<()> {
     written(writeln!(anstream::stdout().lock(), "{text}"))
 }
 
+pub fn has_colour() -> bool {
+    anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never
+}
+
 pub fn json(value: &impl Serialize) -> Result<()> {
+    say_json(serde_json::to_string_pretty(value)?)
+}
+
+/// One value of a stream.
+pub fn json_line(value: &impl Serialize) -> Result<()> {
+    say_json(serde_json::to_string(value)?)
+}
+
+fn say_json(mut text: String) -> Result<()> {
     // serde_json leaves DEL and the C1 controls as they are, and some terminals obey those.
-    let mut text = serde_json::to_string_pretty(value)?;
     if text.contains(|c| matches!(c, '\u{7f}'..='\u{9f}')) {
         text = ('\u{7f}'..='\u{9f}').fold(text, |text, c| text.replace(c, &format!("\\u{:04x}", c as u32)));
     }
     written(writeln!(io::stdout().lock(), "{text}"))
+}
+
+/// The columns and rows of the terminal, if standard output is one.
+pub fn terminal_size() -> Option<(usize, usize)> {
+    terminal_size::terminal_size_of(io::stdout()).map(|(width, height)| (width.0.into(), height.0.into()))
 }
 
 /// Says something on standard error, after a label such as "error".
@@ -106,9 +127,23 @@ pub fn style_of(state: State) -> Style {
     }
 }
 
+fn one_line(text: &str) -> String {
+    clean(text).replace(['\n', '\t'], " ")
+}
+
+/// `text`, cleaned, and cut or padded to exactly `width` cells of a terminal.
+pub fn fit(text: &str, width: usize) -> String {
+    let mut text = one_line(text);
+    if text.width() > width {
+        text = text.chars().take(4 * width).collect();
+        while text.width() >= width && text.pop().is_some() {}
+        text.extend((width > 0).then_some('…'));
+    }
+    format!("{text}{}", " ".repeat(width.saturating_sub(text.width())))
+}
+
 /// Lines with the cells of `rows` in columns, each cell on one line.
 pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
-    let one_line = |text: &str| clean(text).replace(['\n', '\t'], " ");
     let mut widths = Vec::new();
     for row in rows {
         widths.resize(widths.len().max(row.len()), 0);
@@ -128,6 +163,27 @@ pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
+/// As [`columns`], with the last column wrapped to the terminal, if there is one with room for that.
+pub fn wrapped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
+    let leading = rows.first().map_or(0, |row| row.len().saturating_sub(1));
+    let widest = |column: usize| rows.iter().map(|row| one_line(&row[column].1).width()).max().unwrap_or(0);
+    let taken: usize = (0..leading).map(widest).filter(|&width| width > 0).map(|width| width + 2).sum();
+    let room = terminal_size().map(|(width, _)| width.saturating_sub(indent.len() + taken + 1));
+    let Some(room) = room.filter(|&room| room >= MIN_WRAP) else { return columns(indent, rows) };
+    let options = textwrap::Options::new(room).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    let mut lines = Vec::new();
+    for row in rows {
+        let (mut cells, style, text) = (row[..leading].to_vec(), row[leading].0, one_line(&row[leading].1));
+        // What to do follows a semicolon, and reads best from the start of a line.
+        let text = if text.width() > room { text.replacen("; ", ";\n", 1) } else { text };
+        for piece in textwrap::wrap(&text, &options) {
+            cells.push((style, piece.into()));
+            lines.push(std::mem::replace(&mut cells, vec![(PLAIN, String::new()); leading]));
+        }
+    }
+    columns(indent, &lines)
+}
+
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
@@ -141,6 +197,10 @@ pub fn duration(span: SignedDuration) -> String {
     }
 }
 
+pub fn dollars(cost: f64) -> String {
+    if cost > 0.0 && cost < 0.1 { format!("${cost:.4}") } else { format!("${cost:.2}") }
+}
+
 /// Tokens and cost. What was not reported is said to be unknown.
 pub fn usage(usage: &Usage) -> String {
     let tokens = |tokens: Option<u64>| match tokens {
@@ -149,8 +209,6 @@ pub fn usage(usage: &Usage) -> String {
         Some(tokens @ ..1_000_000) => format!("{:.0}k", tokens as f64 / 1e3),
         Some(tokens) => format!("{:.1}M", tokens as f64 / 1e6),
     };
-    let dollars =
-        |cost: f64| if cost > 0.0 && cost < 0.1 { format!("${cost:.4}") } else { format!("${cost:.2}") };
     let cost = match (usage.cost_usd, usage.runs_of_unknown_cost) {
         (None, _) => "cost unknown".to_owned(),
         (Some(cost), 0) => dollars(cost),
