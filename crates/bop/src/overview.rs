@@ -8,7 +8,7 @@ use bop_core::board::card::Card;
 use bop_core::board::index::Index;
 use bop_core::board::journal::{self, Today, Usage};
 use bop_core::board::service::Service;
-use bop_core::board::{Board, State, job, poker};
+use bop_core::board::{Board, State, job, poker, trouble};
 use bop_core::disk;
 use bop_core::dispatch::lease;
 use bop_core::dispatch::plan::{Plan, Planner, Until};
@@ -127,7 +127,9 @@ pub fn rows<'a>(
     let mut rows = Vec::new();
     for card in cards {
         let successor = index.successor(card).filter(|_| card.state == State::Done);
+        let own_trouble = trouble::of(board, card).filter(|_| card.state != State::Failed);
         let reason = match card.state {
+            _ if own_trouble.is_some() => own_trouble.map(|trouble| (trouble, true)),
             State::Failed => {
                 Some((card.meta.failure_reason.clone().unwrap_or("no reason was recorded".into()), true))
             }
@@ -160,7 +162,7 @@ pub fn rows<'a>(
             },
             State::Done | State::Merged => {
                 let approval =
-                    || gate::awaits_approval(card, None, &[]).filter(|_| card.meta.next_stage().is_none());
+                    || gate::awaits_approval(card, None, None).filter(|_| card.meta.next_stage().is_none());
                 let hold = card.meta.hold_reason.clone().or_else(approval);
                 hold.map(|hold| (hold, true))
                     .or_else(|| turn(gating, "at the merge gate", Service::MergeGate))

@@ -72,13 +72,17 @@ impl Card {
         Ok(Some(Locked { card, lock }))
     }
 
-    /// Locks a card, and undoes whatever was done to its `meta.json` since it was `trusted`.
+    /// Locks a card, and undoes whatever was done to its `meta.json` since it was `trusted`, apart from
+    /// checks and holds that were added.
     pub fn lock_restored(board: &Board, trusted: &Self) -> Result<Option<Locked>> {
         let Some(lock) = lock_folder(&trusted.dir)? else { return Ok(None) };
-        if Self::read(board, &trusted.dir).is_none_or(|card| card.text != trusted.text) {
+        let found = Self::read(board, &trusted.dir).filter(|card| card.text != trusted.text);
+        let mut card = Locked { card: trusted.clone(), lock };
+        if let Some(found) = found {
             disk::write(&trusted.dir.join("meta.json"), &trusted.text, Durability::Synced)?;
+            card.update(|meta| meta.tighten(&found.meta))?;
         }
-        Ok(Some(Locked { card: trusted.clone(), lock }))
+        Ok(Some(card))
     }
 
     /// The id of the job's first card.

@@ -225,13 +225,10 @@ impl Board {
         built.into_iter().map(|(staged, card)| disk::rename_new(&staged, &card.dir).map(|()| card)).collect()
     }
 
-    /// Refuses ids that a live card holds under another folder name, which [`Self::deal`] does not look for.
+    /// Refuses ids that a card holds under another folder name, which [`Self::deal`] does not look for.
     pub fn check_free(&self, drafts: &[Draft]) -> Result<()> {
         let ids: BTreeSet<_> = drafts.iter().map(Draft::id).collect();
-        let mut holder = None;
-        self.each_card(&State::LIVE, |card| {
-            holder = holder.take().or(ids.contains(card.id.as_str()).then_some(card))
-        })?;
+        let holder = self.renamed_cards(&State::ALL)?.into_iter().find(|card| ids.contains(card.id.as_str()));
         holder.map_or(Ok(()), |card| bail!(taken(&card)))
     }
 

@@ -11,6 +11,7 @@ pub mod lineage;
 pub mod memory;
 pub mod poker;
 pub mod service;
+pub mod trouble;
 pub mod watch;
 
 use std::fmt;
@@ -25,6 +26,9 @@ use crate::format::config::{Config, Providers};
 use crate::format::{meta, names};
 
 pub const FOLDER: &str = ".cards";
+
+/// How many cards of a state are read in search of one whose folder has been renamed.
+const MAX_SEARCHED: usize = 200;
 
 /// Folders of the board that are not teams.
 const RESERVED: [&str; 3] = ["stages", "templates", "memory"];
@@ -145,6 +149,21 @@ impl Board {
         Ok(())
     }
 
+    /// The cards in `states` whose folders the user has renamed, so that their names do not give their ids.
+    /// Finding one means reading every card, so on a large board this stops early.
+    pub fn renamed_cards(&self, states: &[State]) -> Result<Vec<Card>> {
+        let mut renamed = Vec::new();
+        for dir in self.state_dirs(states)? {
+            for entry in disk::if_found(fs_err::read_dir(dir))?.into_iter().flatten().take(MAX_SEARCHED) {
+                let entry = entry?;
+                let is_renamed =
+                    |card: &Card| names::id_of_folder(&entry.file_name().to_string_lossy()) != Some(&card.id);
+                renamed.extend(Card::read(self, &entry.path()).filter(is_renamed));
+            }
+        }
+        Ok(renamed)
+    }
+
     /// Folders in `pending/` that were probably meant as cards, and are not named like one.
     pub fn strays(&self) -> Result<Vec<PathBuf>> {
         let mut strays = self
@@ -178,7 +197,10 @@ impl Board {
 
     /// The card with this id, also under a folder name of the user's own. A merged card has its id as its name.
     pub fn look_up(&self, id: &str) -> Result<Option<Card>> {
-        let mut found = self.card_named(id, &State::ALL)?;
+        // Of two cards with one id, it is the one that has started that has a right to it.
+        const STARTED_FIRST: [State; 5] =
+            [State::Running, State::Done, State::Failed, State::Merged, State::Pending];
+        let mut found = self.card_named(id, &STARTED_FIRST)?;
         if found.is_none() {
             self.each_card(&State::LIVE, |card| found = found.take().or((card.id == id).then_some(card)))?;
         }
@@ -190,10 +212,7 @@ impl Board {
         if let Some(card) = self.look_up(id)? {
             return Ok(card);
         }
-        let mut renamed = None;
-        self.each_card(&[State::Merged], |card| {
-            renamed = renamed.take().or((card.id == id).then_some(card))
-        })?;
+        let renamed = self.renamed_cards(&[State::Merged])?.into_iter().find(|card| card.id == id);
         renamed.with_context(|| format!("no card has the id {id:?}; `bop list` shows the ids"))
     }
 

@@ -25,7 +25,11 @@ pub fn of(board: &Board, card: &Card) -> Option<String> {
 }
 
 pub fn note(board: &Board, card: &Card, reason: &str) -> Result<()> {
-    disk::write(&board.prepare_state(&name(&card.id))?, disk::json(&(&card.dir, reason))?, Durability::Volatile)
+    disk::write(
+        &board.prepare_state(&name(&card.id))?,
+        disk::json(&(&card.dir, reason))?,
+        Durability::Volatile,
+    )
 }
 
 pub fn clear(board: &Board, id: &str) -> Result<()> {

@@ -178,7 +178,8 @@ fn watch_folders(watcher: &mut RecommendedWatcher, board: &Board) -> Result<()> 
 
 fn watch(watcher: &mut RecommendedWatcher, dir: &Path) -> Result<()> {
     match watcher.watch(dir, RecursiveMode::NonRecursive) {
-        Err(_) if !dir.exists() => Ok(()),
+        // If it is made later, the watch on the folder above tells.
+        Err(error) if matches!(error.kind, notify::ErrorKind::PathNotFound) || !dir.exists() => Ok(()),
         other => other.with_context(|| format!("cannot watch {}", dir.display())),
     }
 }

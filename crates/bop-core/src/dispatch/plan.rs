@@ -51,6 +51,7 @@ pub struct Planner<'a> {
     git: Git,
     rests: Rests,
     template_specs: Option<Vec<String>>,
+    renamed: Option<Vec<Card>>,
     /// What stops every card.
     halt: Option<Wait>,
     adapters: HashMap<(String, Option<String>), Result<Adapter, String>>,
@@ -87,6 +88,7 @@ impl<'a> Planner<'a> {
             git: factory.repo.git(),
             rests: Rests::read(&factory.board),
             template_specs: None,
+            renamed: None,
             halt,
             adapters: HashMap::new(),
             acyclic: HashSet::new(),
@@ -167,7 +169,7 @@ impl<'a> Planner<'a> {
                     ));
                 }
                 Some(_) => unmerged.push(id),
-                None if self.index.is_merged(id)? => {}
+                None if self.index.is_merged(id)? || self.is_merged_and_renamed(id)? => {}
                 None => {
                     return Ok(wait(
                         Until::CardFixed,
@@ -202,6 +204,13 @@ impl<'a> Planner<'a> {
             }
         }
         Ok(None)
+    }
+
+    fn is_merged_and_renamed(&mut self, id: &str) -> Result<bool> {
+        if self.renamed.is_none() {
+            self.renamed = Some(self.factory.board.renamed_cards(&[State::Merged])?);
+        }
+        Ok(self.renamed.iter().flatten().any(|card| card.id == id))
     }
 
     /// The cycle that `card`'s dependencies run into, if any. Each job is walked once for all cards.

@@ -91,7 +91,9 @@ pub fn run(order: &Order, machine: &Machine) -> Result<()> {
         ending
     });
     // A card that was moved by hand stays where it was put. Its work is saved.
-    let Some(locked) = settle::lock_own(factory, &runner.card)? else { return Ok(()) };
+    let Some(locked) = settle::lock_own(factory, &runner.card)? else {
+        return record_open_runs(factory, &runner.card);
+    };
     settle::settle(factory, locked, ending)
 }
 
@@ -106,6 +108,7 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     fs_err::create_dir_all(card.output())?;
     let alive = Flock::try_take(&card.logs())?.context("its last run is still ending")?;
     set_aside_output(&card)?;
+    record_open_runs(factory, &card)?;
     factory.repo.refresh()?;
     let (id, created, branch) = (card.id.clone(), card.created(), choose_branch(git, &card)?);
     lease.beat(&card)?;
@@ -136,6 +139,20 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     let run = card.meta.runs.last().expect("it was just added").clone();
     factory.record(Event::RunStarted { id: card.job().to_owned(), card: card.id.clone(), run })?;
     Ok(Some((Card::clone(&card), alive)))
+}
+
+/// Tells the journal that the runs of a card that was moved by hand are over.
+fn record_open_runs(factory: &Factory, card: &Card) -> Result<()> {
+    for run in card.meta.runs.iter().filter(|run| run.outcome.is_none()) {
+        let run = Run {
+            outcome: Some(Outcome::Interrupted),
+            ended_at: Some(format::now()),
+            reason: Some("its card was moved".into()),
+            ..run.clone()
+        };
+        factory.record(Event::RunEnded { id: card.job().to_owned(), card: card.id.clone(), run })?;
+    }
+    Ok(())
 }
 
 /// Keeps what an earlier run wrote from being taken for this one's. Its notes stay, and so do the cards that

@@ -258,8 +258,11 @@ impl Gate {
         tips: Tips,
     ) -> Result<()> {
         let board = &shift.factory.board;
-        let mut others = shift.watch.index.cards(State::Done);
-        let known = others.any(|other| other.meta.hold_reason.as_ref() == Some(&reason))
+        let known = shift
+            .watch
+            .index
+            .cards(State::Done)
+            .any(|other| other.meta.hold_reason.as_ref() == Some(&reason))
             || trouble::of(board, seen).is_some();
         let write = || -> Result<Option<Card>> {
             let Some(mut card) = Card::lock(board, &seen.dir)?.filter(|card| card.text == seen.text) else {
@@ -308,7 +311,10 @@ impl Gate {
             if let Some(sequel) = sequel {
                 job::conclude(board, &mut card, sequel, |meta| meta.gate_runs.extend(turn.clone()))?;
             }
-            if let Some(run) = turn {
+            // Without a sequel, this may be the second half of a turn that a crash cut short.
+            if let Some(run) =
+                turn.or_else(|| card.meta.gate_runs.last().filter(|_| sequel.is_none()).cloned())
+            {
                 shift.factory.record(Event::GateDecided {
                     id: card.job().to_owned(),
                     card: card.id.clone(),

@@ -10,7 +10,7 @@ use crate::world::{BOP, World};
 use crate::{INSTANT, median, terminate};
 
 /// Each with `{}` for a number that differs from one call to the next.
-const COMMANDS: [&str; 13] = [
+const COMMANDS: [&str; 17] = [
     "new implement new{} --spec x",
     "inspect held",
     "inspect old0",
@@ -24,6 +24,10 @@ const COMMANDS: [&str; 13] = [
     "dispatcher --once --max-workers 1",
     "status",
     "list",
+    "gantt",
+    "events",
+    "doctor",
+    "inspect held --html",
 ];
 
 /// A board with a job that waits for approval, and `count` copies of one that has merged.
@@ -52,7 +56,7 @@ fn time(world: &World, program: &str, args: &str, round: usize) -> Duration {
         .stderr(std::process::Stdio::null());
     let began = Instant::now();
     let status = command.status().unwrap();
-    assert!(status.success() || args.contains("typo"), "{args}: {status}");
+    assert!(status.success() || ["inspect typo", "doctor"].contains(&args), "{args}: {status}");
     began.elapsed()
 }
 
@@ -103,6 +107,26 @@ pub fn large() {
             ratios.0, ratios.1
         );
     }
+
+    let began = Instant::now();
+    let server = large.start(&["serve", "--port", "0"]);
+    large.wait("its address", || server.printed().contains('\n'));
+    let page = ureq::get(server.printed().lines().next().unwrap())
+        .config()
+        .proxy(None)
+        .build()
+        .call()
+        .unwrap()
+        .body_mut()
+        .read_to_string()
+        .unwrap();
+    assert!(page.contains("held"));
+    println!(
+        "serve, from its start to its first page: {:.1?}, {:.0} MB",
+        began.elapsed(),
+        footprint(server.pid()).0
+    );
+    drop(server);
 
     large.sh("rm -r .cards/pending/*");
     large.configure("");

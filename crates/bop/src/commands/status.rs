@@ -205,7 +205,7 @@ impl Status {
     }
 }
 
-fn advice_on_failure(row: &Row) -> String {
+pub fn advice_on_failure(row: &Row) -> String {
     let id = ui::typed(&row.job);
     paint(DIM, &format!("  `bop inspect {id}` shows more, and `bop retry {id}` tries again."))
 }

@@ -93,7 +93,7 @@ END
         .map(|field| part[field].clone());
     assert_eq!(
         fields,
-        [json!(["planner"]), json!(["ls", "true"]), json!(true), json!("epic"), json!("job/part-1")]
+        [json!(["planner"]), json!(["true", "ls"]), json!(true), json!("epic"), json!("job/part-1")]
     );
     for id in ["epic", "part-1", "part-2"] {
         world.ok(&["approve", id]);

@@ -181,3 +181,16 @@ fn an_unknown_setting_is_a_warning_and_a_misplaced_check_is_an_error() {
     world.configure("max_workers = 'many'");
     assert_has(&world.fails(&["run"]), &["config.toml: line 3, `max_workers = 'many'`"]);
 }
+
+#[test]
+fn a_merged_card_keeps_its_id_when_its_folder_is_renamed() {
+    let world = World::new();
+    world.card("one", json!({}));
+    world.ok(&["run"]);
+    world.sh("mv .cards/merged/one.jobcard .cards/merged/001.jobcard");
+    assert_has(&world.fails(&["new", "implement", "one"]), &["is taken"]);
+    world.card("two", json!({"depends_on": ["one"]}));
+    assert_has(&world.fails(&["run", "two"]), &["two is a card"]);
+    world.ok(&["run"]);
+    assert_eq!(world.landed(), ["one", "two"]);
+}

@@ -12,6 +12,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::promises::{AGENT, assert_promises_held, furnish};
+use crate::views::events::assert_each_run_is_told_once;
 use crate::world::{BOP, Running, World};
 
 /// Crashes `service` at its first step, its second and so on, each time on a fresh board, until it gets
@@ -25,7 +26,9 @@ fn sweep(service: &[&str], jobs: &[&str], prepare: impl Fn(&World) + Sync) -> us
             .spawn(world.command(BOP).args(service).env("FAILPOINTS", format!("crash={step}*off->return")))
             .finish();
         let has_crashed = ran.status.code().is_none() || ran.stderr.contains("killed by signal 9");
-        assert_promises_held(&world, &jobs, &format!("{service:?} killed at step {step}"));
+        let context = format!("{service:?} killed at step {step}");
+        assert_promises_held(&world, &jobs, &context);
+        assert_each_run_is_told_once(&world, &context);
         has_crashed
     };
     (0..).take_while(crashes_at).count()
@@ -80,28 +83,34 @@ fn the_gate_can_be_killed_at_every_step_of_landing_and_of_sending_back() {
 
 #[test]
 fn a_landing_whose_git_was_killed_halfway_through_the_files_is_finished_around_the_users_edits() {
-    let world = furnish(World::new());
-    world.agent(
+    // git advises deleting a lock that is left over, which some users will do.
+    for deletes_lock in [false, true] {
+        let world = furnish(World::new());
+        world.agent(
         "for file in cut edited missing whole README.md; do echo 'the new text' > $file; done; rm old.txt",
     );
-    world.card("one", json!({}));
-    world.ok(&["dispatcher", "--drain"]);
-    let git = which::which("git").unwrap();
-    let dies = r#"case "$*" in *"read-tree -m -u "[0-9a-f]*) kill -9 $PPID; exit 1 ;; esac"#;
-    crate::world::write_program(
-        &world.bin().join("git"),
-        &format!("#!/bin/sh\n{dies}\nexec {} \"$@\"", git.display()),
-    );
-    assert!(!world.bop(&["merge-gate", "--once"]).status.success());
-    crate::world::write_program(
-        &world.bin().join("git"),
-        &format!("#!/bin/sh\nexec {} \"$@\"", git.display()),
-    );
+        world.card("one", json!({}));
+        world.ok(&["dispatcher", "--drain"]);
+        let git = which::which("git").unwrap();
+        let dies = r#"case "$*" in *"read-tree -m -u "[0-9a-f]*) kill -9 $PPID; exit 1 ;; esac"#;
+        crate::world::write_program(
+            &world.bin().join("git"),
+            &format!("#!/bin/sh\n{dies}\nexec {} \"$@\"", git.display()),
+        );
+        assert!(!world.bop(&["merge-gate", "--once"]).status.success());
+        crate::world::write_program(
+            &world.bin().join("git"),
+            &format!("#!/bin/sh\nexec {} \"$@\"", git.display()),
+        );
 
-    world.sh("printf 'the n' > cut; echo 'by the user' > edited; echo 'the new text' > whole; ! git commit -am 'would undo the landing'");
-    world.ok(&["merge-gate", "--once"]);
-    assert_eq!((world.state("one"), world.read("edited")), ("merged", "by the user\n".into()));
-    assert_eq!(world.git(&["status", "--porcelain"]), " M edited\n M mine.txt\n?? untracked.txt");
+        world.sh("printf 'the n' > cut; echo 'by the user' > edited; echo 'the new text' > whole; ! git commit -am 'would undo the landing'");
+        if deletes_lock {
+            world.sh("rm .git/index.lock");
+        }
+        world.ok(&["merge-gate", "--once"]);
+        assert_eq!((world.state("one"), world.read("edited")), ("merged", "by the user\n".into()));
+        assert_eq!(world.git(&["status", "--porcelain"]), " M edited\n M mine.txt\n?? untracked.txt");
+    }
 }
 
 /// `BOP_SOAK_CARDS=500` is the long form. There are two kills or more for each card.
@@ -143,4 +152,5 @@ fn the_promises_hold_through_random_kills_under_load() {
     drop(services);
     println!("{count} cards; kills of the dispatcher, the gate and runners: {kills:?}");
     assert_promises_held(&world, &jobs, "random kills");
+    assert_each_run_is_told_once(&world, "random kills");
 }

@@ -317,3 +317,101 @@ fn text_from_an_agent_cannot_forge_a_trailer_or_steer_git_log() {
     let message = world.git(&["log", "-1", "--format=%B"]);
     assert!(!message.contains("other") && !message.contains('\x1b'), "{message}");
 }
+
+#[test]
+fn deleting_a_killed_card_does_not_bring_its_job_back() {
+    let world = World::new();
+    world.card("one", json!({"stage_chain": ["implement", "qa"]}));
+    world.ok(&["dispatcher", "--once"]);
+    world.ok(&["kill", "one"]);
+    world.sh("rm -r .cards/failed/*");
+    assert_has(&world.ok(&["run"]), &["its card one-qa was removed", "0 landed"]);
+    world.ok(&["retry", "one"]);
+    world.ok(&["run"]);
+    assert_eq!(world.landed(), ["one"]);
+}
+
+#[test]
+fn a_pending_namesake_is_not_merged_in_place_of_the_job_that_landed() {
+    let world = World::new();
+    finish(&world, &[("one", json!({}))]);
+    world.card("one", json!({"title": "Another task"}));
+    world.ok(&["run"]);
+    assert_has(&world.read(".cards/pending/one.jobcard/meta.json"), &["Another task"]);
+    assert_has(&world.read(".cards/merged/one.jobcard/meta.json"), &["landed_commit"]);
+}
+
+#[test]
+fn a_check_that_is_added_to_a_jobs_first_card_counts_and_one_taken_off_its_last_does_not() {
+    let world = World::new();
+    finish(
+        &world,
+        &[
+            ("added", json!({"stage_chain": ["implement", "qa"]})),
+            ("eased", json!({"stage_chain": ["implement", "qa"], "acceptance_criteria": ["false"]})),
+        ],
+    );
+    for (id, checks) in [("added", json!(["exit 7"])), ("eased-qa", json!([]))] {
+        let mut meta = world.meta(id);
+        meta["acceptance_criteria"] = checks;
+        world.write(&format!(".cards/done/{id}.jobcard/meta.json"), &meta.to_string());
+    }
+    world.ok(&["merge-gate", "--drain"]);
+    assert_has(&world.reason("added"), &["exit 7"]);
+    assert_eq!(world.landed(), ["eased"]);
+}
+
+#[test]
+fn cards_that_cannot_be_read_written_or_started_stop_no_other() {
+    let world = World::new();
+    world.configure(COUNTED);
+    finish(
+        &world,
+        &[("torn", json!({"stage_chain": ["implement", "qa"]})), ("logless", json!({})), ("odd", json!({}))],
+    );
+    world.sh(r#"cd .cards/done; echo , >> torn.jobcard/meta.json; rm -r logless.jobcard/logs; touch logless.jobcard/logs
+        echo '{"worktree_branch": "a\\nb"}' > odd.jobcard/meta.json"#);
+    world.card("stuck", json!({"priority": 0}));
+    world.write(".cards/pending/stuck.jobcard/logs", "not a folder");
+    world.card("after", json!({"depends_on": ["logless"]}));
+    world.ok(&["run"]);
+    assert_eq!(world.landed(), ["torn", "logless", "after"]);
+    assert_has(
+        &world.ok(&["status"]),
+        &["trailing characters", "not a valid branch name", "stuck.jobcard/logs"],
+    );
+    assert_eq!(world.lines("checks").len(), 2);
+}
+
+#[test]
+fn what_no_agent_has_really_seen_to_needs_approval() {
+    let world = World::new();
+    world.commit("logo", "\0old");
+    world.sh("git switch -qc wip && echo x > x && git add x && git commit -qm x && git switch -q main");
+    world.implementer(
+        r"case $BOP_CARD_ID in binary) printf '\0job' > logo ;; *) echo x >> $BOP_JOB_ID ;; esac",
+    );
+    finish(
+        &world,
+        &[("binary", json!({"max_reworks": 1})), ("audit", json!({"stage": "qa", "worktree_branch": "wip"}))],
+    );
+    world.commit("logo", "\0user");
+    world.card("skipped", json!({"stage_chain": ["implement", "qa"]}));
+    world.ok(&["dispatcher", "--once"]);
+    world.sh("mv .cards/pending/skipped-qa.jobcard .cards/done/");
+    world.ok(&["run"]);
+    assert_has(&world.reason("binary"), &["needs approval", "left a conflict as it was", "logo"]);
+    assert_has(&world.reason("audit"), &["needs approval", "only to review"]);
+    assert_has(&world.reason("skipped"), &["needs approval", "its review has not run"]);
+}
+
+#[test]
+fn trying_a_red_target_again_costs_two_runs_however_many_jobs_wait() {
+    let world = World::new();
+    world.configure("gate.checks = ['echo >> $SHARED/checks; false']");
+    finish(&world, &["a", "b", "c", "d"].map(|id| (id, json!({}))));
+    world.ok(&["merge-gate", "--drain"]);
+    let before = world.lines("checks").len();
+    world.ok(&["merge-gate", "--drain"]);
+    assert_eq!(world.lines("checks").len(), before + 2);
+}

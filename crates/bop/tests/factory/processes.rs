@@ -217,3 +217,31 @@ fn a_lock_of_another_make_is_respected_while_its_owner_lives() {
     world.write(".cards/.locks/dispatcher.lock/owner.json", &record.to_string());
     world.ok(&["dispatcher", "--once"]);
 }
+
+#[test]
+fn a_run_that_had_ended_is_not_run_again_when_its_lease_is_lost() {
+    let world = World::new();
+    world.card("one", json!({"stage_chain": ["implement", "qa"]}));
+    world.ok(&["dispatcher", "--once"]);
+    world.sh(": > .cards/done/one.jobcard/logs/lease.json; mv .cards/done/one.jobcard .cards/running/");
+    world.ok(&["run"]);
+    assert_eq!(world.lines("runs"), ["one", "one-qa"]);
+}
+
+#[test]
+fn kill_stops_an_agent_whose_card_cannot_be_read() {
+    let world = World::new();
+    world.agent("echo x > x; touch $SHARED/started; await never");
+    world.card("one", json!({}));
+    let _dispatcher = world.start(&["dispatcher"]);
+    world.wait_for_signal("started");
+    let meta = world.read(".cards/running/one.jobcard/meta.json");
+    world.write(".cards/running/one.jobcard/meta.json", "{oops");
+    let killed = world.bop(&["kill", "one"]);
+    assert_has(&killed.stderr, &["its agent is stopped"]);
+    assert_eq!(world.git(&["show", "job/one:x"]), "x");
+    if world.is("one", "running") {
+        world.write(".cards/running/one.jobcard/meta.json", &meta);
+    }
+    world.wait_for("one", "failed");
+}

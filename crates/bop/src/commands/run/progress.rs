@@ -20,7 +20,7 @@ use jiff::{Timestamp, ZonedDateTime};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::commands::status::section;
+use crate::commands::status::{advice_on_failure, section};
 use crate::overview::{self, Row};
 use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 
@@ -183,8 +183,7 @@ impl Progress {
             self.failed.len()
         );
         let text = format!("\n{agents}{}{}", if agents.is_empty() { "" } else { "\n" }, paint(DIM, &tally));
-        let has_colour = anstream::AutoStream::choice(&std::io::stdout()) != anstream::ColorChoice::Never;
-        if has_colour { text } else { ui::clean(&text) }
+        if ui::has_colour() { text } else { ui::clean(&text) }
     }
 
     /// Reports on the run, and returns its exit code.
@@ -226,12 +225,7 @@ impl Progress {
         let print =
             |heading, style, rows: &[&Row]| section(heading, style, rows.iter().map(|&row| (row, None)));
         print("Failed", RED, &failed)?;
-        if let Some(id) = failed.first().map(|row| ui::typed(&row.job)) {
-            ui::say(paint(
-                DIM,
-                &format!("  `bop inspect {id}` shows more, and `bop retry {id}` tries again."),
-            ))?;
-        }
+        failed.first().map(|row| ui::say(advice_on_failure(row))).transpose()?;
         print("Needs you", YELLOW, &needs_user)?;
         print("Waiting", PLAIN, &waiting)?;
         print("Still running", CYAN, &running)?;
