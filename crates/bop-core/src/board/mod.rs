@@ -28,7 +28,7 @@ use crate::format::{meta, names};
 pub const FOLDER: &str = ".cards";
 
 /// How many cards of a state are read in search of one whose folder has been renamed.
-const MAX_SEARCHED: usize = 200;
+const MAX_SEARCHED: usize = 100;
 
 /// Folders of the board that are not teams.
 const RESERVED: [&str; 3] = ["stages", "templates", "memory"];

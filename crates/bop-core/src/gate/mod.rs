@@ -131,6 +131,7 @@ struct Gate {
     /// The settings under which the holds were decided.
     config: Config,
     layers: Layers,
+    odds: search::Odds,
     /// Whether a run of the checks has been given up for a larger batch since the last landing.
     restarted: bool,
     /// The card that is having its second try, and the command that failed in its first.

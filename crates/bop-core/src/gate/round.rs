@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::candidate::{self, Candidate, Merged};
 use super::checks::{self, Checked, Failure};
 use super::land::{self, Landed, Landing};
-use super::search::{self, Trial};
+use super::search::{self, Odds, Trial};
 use super::{Gate, Retry, finished_jobs};
 use crate::board::State;
 use crate::board::card::Card;
@@ -49,7 +49,13 @@ pub struct Round<'a, 'b> {
 struct Stack {
     old: Option<Oid>,
     top: Oid,
-    layers: Vec<(usize, Oid)>,
+    layers: Vec<Layer>,
+}
+
+struct Layer {
+    job: usize,
+    commit: Oid,
+    changes: Vec<Change>,
 }
 
 impl<'a, 'b> Round<'a, 'b> {
@@ -83,6 +89,7 @@ impl<'a, 'b> Round<'a, 'b> {
             job.card.meta.hold_reason.as_ref().is_some_and(|reason| reason.ends_with(NOT_TO_BLAME))
         };
         let mut was_red = self.jobs.iter().all(is_held_by_red);
+        let mut odds = self.gate.odds;
         let trial = |jobs: &[usize]| match self.trial(jobs)? {
             failed @ Trial::Failed { .. } if std::mem::take(&mut was_red) => {
                 match self.check(&self.base()?.1, &[])? {
@@ -93,7 +100,8 @@ impl<'a, 'b> Round<'a, 'b> {
             }
             other => Ok(other),
         };
-        let Some(culprits) = search::sift(&all, trial)? else { return Ok(()) };
+        let Some(culprits) = search::sift(&all, &mut odds, trial)? else { return Ok(()) };
+        self.gate.odds = odds;
         // How the bare target fails, if it does.
         let mut red: Option<Failure> = None;
         for (job, (mut failure, passes)) in culprits {
@@ -108,6 +116,7 @@ impl<'a, 'b> Round<'a, 'b> {
                 }
                 if let Some(red) = &red {
                     self.hold(job, self.blame_target(red), Retry::Later)?;
+                    self.gate.odds = Odds::default();
                     continue;
                 }
                 self.failures.clear();
@@ -192,7 +201,7 @@ impl<'a, 'b> Round<'a, 'b> {
         if stack.layers.is_empty() && (!jobs.is_empty() || stack.old.as_ref() == Some(&stack.top)) {
             return Ok(Trial::Cleared);
         }
-        let stacked: Vec<_> = stack.layers.iter().map(|(job, _)| *job).collect();
+        let stacked: Vec<_> = stack.layers.iter().map(|Layer { job, .. }| *job).collect();
         let checked = match self.failures.get(&stack.top) {
             Some(failure) => Checked::Failed(failure.clone()),
             None => self.check(&stack.top, &stacked)?,
@@ -204,16 +213,27 @@ impl<'a, 'b> Round<'a, 'b> {
                 if let Some(full) = self.shift.factory.full_disk() {
                     bail!(full);
                 }
-                let asks = |&at: &usize| {
-                    stacked.contains(&jobs[at])
-                        && self.jobs[jobs[at]].card.meta.acceptance_criteria.contains(&failure.command)
-                };
-                let owners: Vec<_> = (0..jobs.len()).filter(asks).collect();
-                let owner = owners.first().copied().filter(|_| owners.len() == 1 && !failure.is_shared);
+                let suspects =
+                    Vec::from_iter((0..jobs.len()).filter(|&at| self.is_suspect(jobs[at], &stack, &failure)));
                 self.failures.insert(stack.top, failure.clone());
-                Ok(Trial::Failed { failure: (failure, self.passes), owner })
+                Ok(Trial::Failed { failure: (failure, self.passes), suspects })
             }
         }
+    }
+
+    /// Whether a failure points to a job: by being of its own check, or by naming a file that it changed.
+    fn is_suspect(&self, job: usize, stack: &Stack, failure: &Failure) -> bool {
+        let Some(layer) = stack.layers.iter().find(|layer| layer.job == job) else { return false };
+        if !failure.is_shared {
+            return self.jobs[job].card.meta.acceptance_criteria.contains(&failure.command);
+        }
+        let is_in_name = |c: char| c.is_alphanumeric() || "_-".contains(c);
+        layer.changes.iter().filter_map(|change| change.path.to_str()).any(|path| {
+            let mut mentions = failure.output.match_indices(path).map(|(at, _)| failure.output.split_at(at));
+            mentions.any(|(before, from)| {
+                !before.ends_with(is_in_name) && !from[path.len()..].starts_with(is_in_name)
+            })
+        })
     }
 
     /// Puts a job on top of the stack. Returns whether it is there; if not, it has been seen to.
@@ -289,8 +309,8 @@ impl<'a, 'b> Round<'a, 'b> {
                 }
             }
         };
-        self.gate.layers.insert(key, (commit.clone(), changes));
-        stack.layers.push((job, commit.clone()));
+        self.gate.layers.insert(key, (commit.clone(), changes.clone()));
+        stack.layers.push(Layer { job, commit: commit.clone(), changes });
         stack.top = commit;
         Ok(true)
     }
@@ -381,25 +401,29 @@ impl<'a, 'b> Round<'a, 'b> {
         let _landing = land::lock_landing(&factory.board)?;
         // The checks that passed must still be the ones that are asked for.
         let mut current = factory.board.settings()?.config == factory.settings.config;
-        for (job, _) in &stack.layers {
+        for Layer { job, .. } in &stack.layers {
             current &= self.is_unchanged(*job)?;
         }
         if !current {
             return Ok(Trial::Abandoned);
         }
         if let Some((id, command)) = self.gate.suspect.take()
-            && let Some((job, _)) = stack.layers.first()
+            && let Some(Layer { job, .. }) = stack.layers.first()
             && let Some(mut card) = Card::lock(&factory.board, &self.jobs[*job].card.dir)?
         {
             self.shift.log.info(&format!("{id}: `{command}` failed and then passed, so it is flaky"));
             card.update(|meta| meta.flaky_checks.push(command))?;
         }
-        let jobs = stack.layers.iter().map(|(job, commit)| self.landed(*job, Some(commit.clone()))).collect();
+        let jobs = stack
+            .layers
+            .iter()
+            .map(|Layer { job, commit, .. }| self.landed(*job, Some(commit.clone())))
+            .collect();
         let changes = self.git.changes(stack.old.as_ref().unwrap_or(&stack.top), &stack.top)?;
         let landing = Landing { old: stack.old.clone(), new: stack.top.clone(), jobs };
         match landing.carry_out(factory, &self.git, &changes, self.shift.log)? {
             Advance::Done => {
-                stack.layers.iter().for_each(|(job, _)| self.gone[*job] = true);
+                stack.layers.iter().for_each(|Layer { job, .. }| self.gone[*job] = true);
                 (self.passes, self.gate.moved_any, self.gate.restarted) = (self.passes + 1, true, false);
                 Ok(Trial::Cleared)
             }
@@ -414,7 +438,7 @@ impl<'a, 'b> Round<'a, 'b> {
                 Ok(Trial::Abandoned)
             }
             Advance::Blocked(reason) => self.hold_all(
-                &Vec::from_iter(stack.layers.iter().map(|(job, _)| *job)),
+                &Vec::from_iter(stack.layers.iter().map(|Layer { job, .. }| *job)),
                 &reason,
                 Retry::Later,
             ),

@@ -4,50 +4,80 @@
 pub enum Trial<F> {
     /// They have landed, or have left the queue for a reason of their own.
     Cleared,
-    /// `owner` is the position of the one job that asked for the check that failed, if only one did.
-    Failed { failure: F, owner: Option<usize> },
+    /// `suspects` are the positions, in order, of the jobs that the failure points to.
+    Failed { failure: F, suspects: Vec<usize> },
     /// The search is moot, as when the target has moved.
     Abandoned,
+}
+
+/// How many of the jobs that came lately were culprits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Odds {
+    jobs: usize,
+    culprits: usize,
+}
+
+impl Odds {
+    const MEMORY: usize = 64;
+
+    fn add(&mut self, jobs: usize, culprits: usize) {
+        *self = Self { jobs: self.jobs + jobs, culprits: self.culprits + culprits };
+        while self.jobs > Self::MEMORY {
+            *self = Self { jobs: self.jobs / 2, culprits: self.culprits / 2 };
+        }
+    }
+
+    /// How many jobs to try at once: all, unless culprits are common. Then it is a number that passes about
+    /// half of the time, which is when a trial tells the most, and that halves evenly.
+    fn batch(self) -> usize {
+        if self.culprits < 2 { usize::MAX } else { 1 << (self.jobs / self.culprits).max(1).ilog2() }
+    }
 }
 
 /// Clears all the jobs that can be cleared. Returns the others, each with how it failed on its own, or
 /// `None` if the search was abandoned.
 ///
-/// All are tried at once. A run that fails is halved until its first culprit is found. With one culprit, the
-/// rest are tried at once again. With more, runs are sized to pass about half of the time, which is when a
-/// trial tells the most.
+/// A batch that fails is halved until its first culprit is found, unless the failure points to a few jobs.
+/// Those are taken out, and tried alone at the end.
 pub fn sift<J: Copy, F, E>(
     jobs: &[J],
+    odds: &mut Odds,
     mut trial: impl FnMut(&[J]) -> Result<Trial<F>, E>,
 ) -> Result<Option<Vec<(J, F)>>, E> {
     let (mut queue, mut apart, mut culprits) = (jobs.to_vec(), Vec::new(), Vec::new());
     // The first `tainted` jobs of the queue are known to hold a culprit.
-    let (mut tainted, mut decided) = (0_usize, 0);
+    let mut tainted = 0_usize;
     while !queue.is_empty() || !apart.is_empty() {
-        let size = match (tainted, culprits.len()) {
+        let size = match tainted {
             _ if queue.is_empty() => {
                 queue.push(apart.remove(0));
                 1
             }
-            (0, 0 | 1) => queue.len(),
-            (0, found) => (decided * 7 / (found * 10)).clamp(1, queue.len()),
+            0 => odds.batch().min(queue.len()),
             _ => (tainted / 2).max(1),
         };
         match trial(&queue[..size])? {
             Trial::Abandoned => return Ok(None),
             Trial::Cleared => {
                 queue.drain(..size);
-                (tainted, decided) = (tainted.saturating_sub(size), decided + size);
+                tainted = tainted.saturating_sub(size);
+                odds.add(size, 0);
             }
             Trial::Failed { failure, .. } if size == 1 => {
                 culprits.push((queue.remove(0), failure));
-                (tainted, decided) = (0, decided + 1);
+                tainted = 0;
+                odds.add(1, 1);
             }
-            Trial::Failed { owner: Some(owner), .. } => {
-                apart.push(queue.remove(owner));
+            // Output that names many jobs, such as a list of all tests, points to none.
+            Trial::Failed { suspects, .. }
+                if suspects.is_empty() || apart.len() + suspects.len() > jobs.len().div_ceil(3) =>
+            {
+                tainted = size;
+            }
+            Trial::Failed { suspects, .. } => {
+                apart.extend(suspects.iter().enumerate().map(|(taken, at)| queue.remove(at - taken)));
                 tainted = 0;
             }
-            Trial::Failed { owner: None, .. } => tainted = size,
         }
     }
     Ok(Some(culprits))
@@ -65,15 +95,15 @@ mod tests {
     fn simulate(
         count: usize,
         fails: impl Fn(&[usize]) -> bool,
-        names_owner: bool,
+        names_culprits: bool,
     ) -> (Vec<usize>, Vec<usize>, usize) {
         let (mut landed, mut tested) = (Vec::new(), BTreeSet::new());
-        let culprits = sift(&Vec::from_iter(0..count), |jobs| {
+        let culprits = sift(&Vec::from_iter(0..count), &mut Odds::default(), |jobs| {
             let tree = [&landed[..], jobs].concat();
             tested.insert(tree.clone());
             if fails(&tree) {
-                let owner = jobs.iter().position(|&job| fails(&[job])).filter(|_| names_owner);
-                return Ok::<_, ()>(Trial::Failed { failure: (), owner });
+                let suspects = (0..jobs.len()).filter(|&at| names_culprits && fails(&[jobs[at]])).collect();
+                return Ok::<_, ()>(Trial::Failed { failure: (), suspects });
             }
             landed = tree;
             Ok(Trial::Cleared)
@@ -91,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn a_job_whose_own_check_fails_is_singled_out_at_once() {
+    fn a_job_that_the_failure_points_to_is_singled_out_at_once() {
         assert_eq!(simulate(32, |tree| tree.contains(&20), true).2, 3);
     }
 
@@ -100,11 +130,11 @@ mod tests {
 
         #[test]
         fn the_innocent_land_and_what_lands_passes(
-            count in 1..60usize, bad in prop::collection::btree_set(0..60usize, 0..20), clash: (u8, u8), names_owner: bool,
+            count in 1..60usize, bad in prop::collection::btree_set(0..60usize, 0..20), clash: (u8, u8), names_culprits: bool,
         ) {
             let clash = [usize::from(clash.0) % 30, 30 + usize::from(clash.1) % 30];
             let fails = |tree: &[usize]| tree.iter().any(|job| bad.contains(job)) || clash.iter().all(|job| tree.contains(job));
-            let (landed, culprits, runs) = simulate(count, fails, names_owner);
+            let (landed, culprits, runs) = simulate(count, fails, names_culprits);
             prop_assert!(!fails(&landed));
             prop_assert_eq!(landed.len() + culprits.len(), count);
             prop_assert!(culprits.iter().all(|&job| fails(&[&landed[..], &[job]].concat())));

@@ -130,7 +130,9 @@ fn failures() {
         check: slow_check,
         ..SLOW
     };
-    race("40 cards, one in five fails a check of 1 s", &fails, &[Contender::Script]);
+    race("40 cards, one in five fails a check of 1 s that prints nothing", &fails, &[Contender::Script]);
+    let naming = Work { check: "sleep 1; ! grep -ls bad card-* | head -1 | grep .", ..fails };
+    race("the same, and the check names the first bad file", &naming, &[Contender::Script]);
     race(
         "the same, instant",
         &Work { agent: "[ $((CARD * 7 % 5)) != 3 ] || TEXT=bad", check: "! grep -qs bad card-*", ..fails },

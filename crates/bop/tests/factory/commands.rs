@@ -37,7 +37,13 @@ fn run_with_a_goal_makes_the_board_and_without_an_agent_says_so_and_runs_no_mock
     // Nothing listens there, and no default address is tried.
     let unused = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let ran = world
-        .spawn(world.command(BOP).env("OLLAMA_HOST", unused.to_string()).args(["run", "Do a thing"]))
+        .spawn(
+            world
+                .command(BOP)
+                .env("PATH", world.bin())
+                .env("OLLAMA_HOST", unused.to_string())
+                .args(["run", "Do a thing"]),
+        )
         .finish();
     assert_has(&ran.ok(), &["Made a board", "Needs you", "no other agent is on PATH", "0 landed"]);
     world.expect("do-a-thing", "pending");

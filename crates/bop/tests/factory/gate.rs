@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::world::{World, assert_has};
 
 /// A check that notes each of its runs, and fails if a job named `bad…` is in the tree.
-const COUNTED: &str = "gate.checks = ['echo run >> $SHARED/checks; ! ls bad*.txt']";
+const COUNTED: &str = "gate.checks = ['echo run >> $SHARED/checks; ! ls bad*.txt > /dev/null']";
 /// A check that says when it has begun, and waits for the test.
 const PAUSED: &str = "gate.checks = ['ls >> $SHARED/tested; touch $SHARED/checking; until [ -e $SHARED/go ]; do sleep 0.02; done']";
 
@@ -414,4 +414,17 @@ fn trying_a_red_target_again_costs_two_runs_however_many_jobs_wait() {
     let before = world.lines("checks").len();
     world.ok(&["merge-gate", "--drain"]);
     assert_eq!(world.lines("checks").len(), before + 2);
+}
+
+#[test]
+fn a_job_whose_file_the_failure_names_is_singled_out_without_halving() {
+    let world = World::new();
+    world.configure(
+        "gate.checks = ['echo >> $SHARED/checks; [ ! -e c1.txt ] || { echo error at ./c1.txt:1; false; }']",
+    );
+    let ids: Vec<_> = (0..12).map(|number| format!("c{number}")).collect();
+    finish(&world, &Vec::from_iter(ids.iter().map(|id| (id.as_str(), json!({})))));
+    world.ok(&["merge-gate", "--drain"]);
+    // All, the rest, the suspect, the bare target, and the suspect's second try.
+    assert_eq!((world.landed().len(), world.state("c1"), world.lines("checks").len()), (11, "failed", 5));
 }
