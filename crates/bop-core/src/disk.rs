@@ -59,14 +59,14 @@ pub fn decode(source: impl Read, path: &Path, limit: u64) -> Result<String> {
         let line = text.lines().take_while(|line| !line.contains(['\u{FFFD}', '\0'])).count() + 1;
         bail!("{}: line {line} is not UTF-8 text; save the file as UTF-8", path.display());
     }
-    Ok(text.replace("\r\n", "\n"))
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn read_decoded(path: &Path, limit: u64, flags: OFlags) -> Result<Option<String>> {
     open_plain(path, flags)?.map(|(file, _)| decode(file, path, limit)).transpose()
 }
 
-/// Reads a file that a person typed: UTF-8, or UTF-16 with a byte-order mark, with either line ending.
+/// Reads a file that a person typed: UTF-8, or UTF-16 with a byte-order mark, with any line ending.
 pub fn read_text(path: &Path, limit: u64) -> Result<Option<String>> {
     read_decoded(path, limit, OFlags::empty())
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::world::{BOP, World, assert_has};
 
 /// The ways in which editors and shells save the same text.
-fn as_saved(text: &str) -> [(&'static str, Vec<u8>); 6] {
+fn as_saved(text: &str) -> [(&'static str, Vec<u8>); 7] {
     let windows = text.replace('\n', "\r\n");
     let utf16 =
         |bytes: fn(u16) -> [u8; 2]| format!("\u{FEFF}{windows}").encode_utf16().flat_map(bytes).collect();
@@ -20,6 +20,7 @@ fn as_saved(text: &str) -> [(&'static str, Vec<u8>); 6] {
         ("clean", text.into()),
         ("bom", format!("\u{FEFF}{text}").into()),
         ("crlf", windows.clone().into()),
+        ("cr", text.replace('\n', "\r").into()),
         ("utf16le", utf16(u16::to_le_bytes)),
         ("utf16be", utf16(u16::to_be_bytes)),
         ("untidy", format!("\n\n{}", text.trim_end()).into()),
@@ -39,7 +40,7 @@ fn every_typed_file_gives_the_same_result_however_it_was_saved() {
         (".cards/pending/typed.jobcard/spec.md", "# Café\n\nTwo\nlines\n"),
         ("cards.yaml", backlog),
     ];
-    let results = [0, 1, 2, 3, 4, 5].map(|form| {
+    let results = [0, 1, 2, 3, 4, 5, 6].map(|form| {
         let world = World::new();
         world.card("typed", json!({}));
         world.agent("echo x > $BOP_JOB_ID");
