@@ -145,64 +145,76 @@ impl Shift<'_> {
 }
 
 /// Holds the service's lock and calls `tick` whenever the board changes. `tick` is told at first whether the
-/// last owner died. Trouble is reported once and waited out, as it is mostly the user's passing doing.
+/// last owner died.
 pub fn serve(
     service: Service,
     (board, machine): (&Board, &Machine),
     mode: Mode,
     log: &dyn Log,
-    mut tick: impl FnMut(&mut Shift, bool) -> Result<Next>,
+    tick: impl FnMut(&mut Shift, bool) -> Result<Next>,
 ) -> Result<()> {
     // The watch comes first, so that a signal never finds the lock held and no handler in place.
-    let mut watch = Watch::start(board)?;
+    let watch = Watch::start(board)?;
     let lock = service.lock(board)?;
-    let mut work = || -> Result<()> {
-        let mut said = HashSet::new();
+    let served =
+        Shift::begin(watch, machine, mode, log).and_then(|shift| shift.work(service, lock.reclaimed, tick));
+    served.and(lock.release())
+}
+
+impl<'a> Shift<'a> {
+    fn begin(mut watch: Watch, machine: &'a Machine, mode: Mode, log: &'a dyn Log) -> Result<Self> {
+        let (board, mut said) = (watch.index.board.clone(), HashSet::new());
         while let (Mode::Forever, Err(error), false) = (mode, board.settings(), watch.stopping) {
             if said.insert(format!("{error:#}")) {
                 log.warn(&format!("{error:#}"));
             }
             watch.wait(None)?;
         }
-        Ok(())
-    };
-    let opened = work().and_then(|()| repo::check_git()).and_then(|()| Factory::open(board, machine));
-    let served = opened.and_then(|factory| {
+        repo::check_git()?;
+        let factory = Factory::open(&board, machine)?;
         factory.pool.seed(&factory.repo)?;
-        let mut shift =
-            Shift { machine, mode, log, watch, factory, opened: Instant::now(), said: HashSet::new() };
-        let (mut after_death, mut trouble) = (lock.reclaimed, None::<(Instant, String)>);
-        let drains = matches!(mode, Mode::Drain | Mode::Attended);
-        while !shift.watch.stopping {
-            let patience = match shift.reload_settings().and_then(|()| tick(&mut shift, after_death)) {
+        Ok(Self { machine, mode, log, watch, factory, opened: Instant::now(), said })
+    }
+
+    /// Trouble is reported once and waited out, as it is mostly the user's passing doing.
+    fn work(
+        mut self,
+        service: Service,
+        mut after_death: bool,
+        mut tick: impl FnMut(&mut Shift, bool) -> Result<Next>,
+    ) -> Result<()> {
+        let drains = matches!(self.mode, Mode::Drain | Mode::Attended);
+        let mut trouble: Option<(Instant, String)> = None;
+        while !self.watch.stopping {
+            let patience = match self.reload_settings().and_then(|()| tick(&mut self, after_death)) {
                 Ok(Next::Exit) => break,
-                Ok(Next::Idle(_)) if drains && shift.is_drained(service)? => break,
+                Ok(Next::Idle(_)) if drains && self.is_drained(service)? => break,
                 Ok(next @ (Next::Wait(patience) | Next::Idle(patience))) => {
                     (after_death, trouble) = (false, None);
                     // Nothing signals the end of a service that is killed, so one that waits on the other looks.
                     patience.or((drains && matches!(next, Next::Idle(_))).then_some(RETRY))
                 }
                 Err(error) => {
-                    let reason = format!("{error:#}");
                     let (since, known) = trouble.get_or_insert((Instant::now(), String::new()));
-                    if matches!(mode, Mode::Once | Mode::Drain) && since.elapsed() > PATIENCE {
+                    if matches!(self.mode, Mode::Once | Mode::Drain) && since.elapsed() > PATIENCE {
                         return Err(error);
                     }
-                    if *known != reason {
-                        log.warn(&reason);
-                        if let Err(error) =
-                            shift.factory.record(Event::NeedsUser { id: None, reason: reason.clone() })
-                        {
-                            log.warn(&format!("{error:#}"));
-                        }
+                    if *known != format!("{error:#}") {
+                        *known = format!("{error:#}");
+                        self.complain(known);
                     }
-                    *known = reason;
                     Some(RETRY)
                 }
             };
-            shift.watch.wait(patience)?;
+            self.watch.wait(patience)?;
         }
         Ok(())
-    });
-    served.and(lock.release())
+    }
+
+    fn complain(&self, reason: &str) {
+        self.log.warn(reason);
+        if let Err(error) = self.factory.record(Event::NeedsUser { id: None, reason: reason.to_owned() }) {
+            self.log.warn(&format!("{error:#}"));
+        }
+    }
 }

@@ -8,8 +8,8 @@ use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use jiff::Timestamp;
 use jiff::civil::Date;
-use jiff::{Timestamp, ZonedDateTime};
 use serde::{Deserialize, Serialize};
 
 use super::{Board, lineage};
@@ -83,7 +83,7 @@ pub fn record(board: &Board, config: &Config, event: Event) -> Result<()> {
     }
     let line = serde_json::to_string(&Entry { event, at: format::now() })? + "\n";
     // The leading newline keeps this entry apart from one that a full disk cut short.
-    disk::append_to(&board.prepare_state(&file_name(ZonedDateTime::now().date()))?)?
+    disk::append_to(&board.prepare_state(&file_name(format::today()))?)?
         .write_all(format!("\n{line}").as_bytes())?;
     if let Some(command) = tell {
         let mut input = tempfile::tempfile_in(board.state_path(""))?;
@@ -210,11 +210,11 @@ pub struct Today {
 
 impl Today {
     pub fn new(board: &Board) -> Self {
-        Self { reader: Reader::new(board, ZonedDateTime::now().date()), runs: HashMap::new() }
+        Self { reader: Reader::new(board, format::today()), runs: HashMap::new() }
     }
 
     pub fn usage(&mut self, board: &Board) -> Result<Usage> {
-        if self.reader.day != ZonedDateTime::now().date() {
+        if self.reader.day != format::today() {
             *self = Self::new(board);
         }
         self.reader.read(|entry| {

@@ -342,6 +342,7 @@ impl Dispatcher {
             factory: shift.factory.clone(),
             card: card.dir.clone(),
             meta_digest: names::digest(&card.text),
+            utc_offset: format::utc_offset(),
             adapter,
         };
         let runner = runner::spawn(shift.machine, &order)?;

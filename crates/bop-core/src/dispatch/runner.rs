@@ -49,6 +49,7 @@ pub struct Order {
     /// The card's `meta.json` when it was chosen. If that has changed, the choice is void.
     pub meta_digest: String,
     pub adapter: Adapter,
+    pub utc_offset: i32,
 }
 
 struct Runner<'a> {
@@ -68,6 +69,7 @@ pub fn run(order: &Order, machine: &Machine) -> Result<()> {
     let Order { factory, adapter, .. } = order;
     let run_id = uuid::Uuid::now_v7().to_string();
     process::mark_children(&run_id);
+    format::assume_utc_offset(order.utc_offset)?;
     let stopping = Arc::new(AtomicBool::new(false));
     for signal in [SIGTERM, SIGINT, SIGHUP] {
         signal_hook::flag::register(signal, Arc::clone(&stopping))?;

@@ -7,19 +7,40 @@ pub mod names;
 mod patch;
 pub mod report;
 
-use jiff::tz::TimeZone;
-use jiff::{Timestamp, Unit};
+use std::sync::OnceLock;
+
+use jiff::civil::Date;
+use jiff::tz::{Offset, TimeZone};
+use jiff::{SignedDuration, Timestamp, Unit};
 
 /// The time, to the precision that bop stores.
 pub fn now() -> Timestamp {
     Timestamp::now().round(Unit::Microsecond).expect("the present is in range")
 }
 
+static OFFSET: OnceLock<Offset> = OnceLock::new();
+
+/// How many seconds local time is ahead of UTC.
+pub fn utc_offset() -> i32 {
+    OFFSET.get().copied().unwrap_or_else(|| TimeZone::system().to_offset(now())).seconds()
+}
+
+/// For a short-lived process, as finding the time zone means listing all of them.
+pub fn assume_utc_offset(seconds: i32) -> anyhow::Result<()> {
+    let offset = Offset::from_seconds(seconds)?;
+    OFFSET.get_or_init(|| offset);
+    Ok(())
+}
+
+/// The local date.
+pub fn today() -> Date {
+    Offset::UTC.to_datetime(now() + SignedDuration::from_secs(utc_offset().into())).date()
+}
+
 /// A moment as a person at this machine reads it: the time, and the day unless it is today.
 pub fn local_time(moment: Timestamp) -> String {
     let zoned = moment.to_zoned_datetime(TimeZone::system());
-    let today = zoned.date() == now().to_zoned_datetime(TimeZone::system()).date();
-    zoned.strftime(if today { "%H:%M:%S %Z" } else { "%Y-%m-%d %H:%M %Z" }).to_string()
+    zoned.strftime(if zoned.date() == today() { "%H:%M:%S %Z" } else { "%Y-%m-%d %H:%M %Z" }).to_string()
 }
 
 /// Up to five items in a row, and how many more there are.

@@ -5,6 +5,7 @@ mod checks;
 mod land;
 mod round;
 mod search;
+mod stack;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -13,7 +14,8 @@ use anyhow::{Result, bail};
 
 pub use self::candidate::awaits_approval;
 pub(crate) use self::land::lock_landing;
-use self::round::{Layers, Round};
+use self::round::Round;
+use self::stack::Built;
 use crate::board::card::Card;
 use crate::board::index::Index;
 use crate::board::job::{self, Sequel};
@@ -130,12 +132,10 @@ struct Gate {
     holds: HashMap<String, Hold>,
     /// The settings under which the holds were decided.
     config: Config,
-    layers: Layers,
+    built: Built,
     odds: search::Odds,
     /// Whether a run of the checks has been given up for a larger batch since the last landing.
     restarted: bool,
-    /// The card that is having its second try, and the command that failed in its first.
-    suspect: Option<(String, String)>,
     moved_any: bool,
     /// When the last round began.
     began: Option<Instant>,
@@ -150,8 +150,8 @@ impl Gate {
             shift.watch.rescan()?;
         }
         if self.config != shift.factory.settings.config {
-            (self.config, self.holds, self.layers, self.followed) =
-                (shift.factory.settings.config.clone(), HashMap::new(), Layers::new(), None);
+            (self.config, self.holds, self.built, self.followed) =
+                (shift.factory.settings.config.clone(), HashMap::new(), Built::new(), None);
         }
         let (mut due, unfinished): (Vec<_>, Vec<_>) =
             self.due_cards(shift)?.into_iter().partition(is_finished);
@@ -191,7 +191,7 @@ impl Gate {
             let played = Round::new(self, shift, due).and_then(|mut round| round.play());
             dirs.iter().for_each(|dir| shift.watch.index.refresh(dir));
             if !self.restarted {
-                self.layers.clear();
+                self.built.clear();
             }
             return played.map(|()| Next::Wait(Some(Duration::ZERO)));
         }

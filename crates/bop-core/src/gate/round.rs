@@ -5,29 +5,30 @@ use std::collections::HashMap;
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 
-use super::candidate::{self, Candidate, Merged};
+use super::candidate::Candidate;
 use super::checks::{self, Checked, Failure};
 use super::land::{self, Landed, Landing};
 use super::search::{self, Odds, Trial};
+use super::stack::{Instead, Layer, Stack};
 use super::{Gate, Retry, finished_jobs};
 use crate::board::State;
 use crate::board::card::Card;
-use crate::board::job::{self, Sequel};
+use crate::board::job::Sequel;
 use crate::board::service::{Mode, Service};
-use crate::disk::{Flock, KIB};
+use crate::disk::KIB;
 use crate::factory::Shift;
-use crate::format::meta::{Outcome, Run, StageStatus};
-use crate::format::{self, names, some_of};
+use crate::format::meta::{Outcome, Run};
+use crate::format::{self, some_of};
 use crate::repo::checkout::{Advance, Survey};
-use crate::repo::git::{Change, Git, Merge, Oid};
+use crate::repo::git::{Git, Oid};
 
 /// How much of the end of a failed check's output its agent is shown.
 const FINDINGS_BYTES: usize = 8 * KIB as usize;
 
 const NOT_TO_BLAME: &str = "so no job is to blame; it is tried again later";
 
-/// A job's commit on top of a base. The same pair gives the same commit, so a search builds each once.
-pub type Layers = HashMap<(Oid, String, Option<Oid>), (Oid, Vec<Change>)>;
+/// How a trial failed, and how often the board's checks had passed by then.
+type Failed = (Failure, usize);
 
 pub struct Round<'a, 'b> {
     gate: &'a mut Gate,
@@ -42,20 +43,9 @@ pub struct Round<'a, 'b> {
     /// How often the board's checks have passed. Each time, it was on what the target then was.
     passes: usize,
     trials: usize,
+    /// During a job's second try, the command that failed in its first.
+    second_try: Option<String>,
     began: Timestamp,
-}
-
-/// Jobs merged one on another.
-struct Stack {
-    old: Option<Oid>,
-    top: Oid,
-    layers: Vec<Layer>,
-}
-
-struct Layer {
-    job: usize,
-    commit: Oid,
-    changes: Vec<Change>,
 }
 
 impl<'a, 'b> Round<'a, 'b> {
@@ -78,6 +68,7 @@ impl<'a, 'b> Round<'a, 'b> {
             failures: HashMap::new(),
             passes: 0,
             trials: 0,
+            second_try: None,
             began: format::now(),
         })
     }
@@ -91,24 +82,27 @@ impl<'a, 'b> Round<'a, 'b> {
         let mut was_red = self.jobs.iter().all(is_held_by_red);
         let mut odds = self.gate.odds;
         let trial = |jobs: &[usize]| match self.trial(jobs)? {
-            failed @ Trial::Failed { .. } if std::mem::take(&mut was_red) => {
-                match self.check(&self.base()?.1, &[])? {
-                    Checked::Failed(red) => self.hold_all(jobs, &self.blame_target(&red), Retry::Later),
-                    Checked::Interrupted => Ok(Trial::Abandoned),
-                    Checked::Passed => Ok(failed),
-                }
-            }
+            failed @ Trial::Failed { .. } if std::mem::take(&mut was_red) => match self.check_target()? {
+                Checked::Failed(red) => self.hold_all(jobs, &self.blame_target(&red)),
+                Checked::Interrupted => Ok(Trial::Abandoned),
+                Checked::Passed => Ok(failed),
+            },
             other => Ok(other),
         };
         let Some(culprits) = search::sift(&all, &mut odds, trial)? else { return Ok(()) };
         self.gate.odds = odds;
+        self.judge(culprits)
+    }
+
+    /// Turns away the jobs that failed on their own, unless the target or a flaky check is to blame.
+    fn judge(&mut self, culprits: Vec<(usize, Failed)>) -> Result<()> {
         // How the bare target fails, if it does.
         let mut red: Option<Failure> = None;
         for (job, (mut failure, passes)) in culprits {
             if failure.is_shared {
                 // A later pass was a try of what is now the bare target.
                 if passes == self.passes && red.is_none() {
-                    match self.check(&self.base()?.1, &[])? {
+                    match self.check_target()? {
                         Checked::Interrupted => return Ok(()),
                         Checked::Passed => self.passes += 1,
                         Checked::Failed(failure) => red = Some(failure),
@@ -120,9 +114,9 @@ impl<'a, 'b> Round<'a, 'b> {
                     continue;
                 }
                 self.failures.clear();
-                self.gate.suspect = Some((self.jobs[job].card.id.clone(), failure.command.clone()));
+                self.second_try = Some(failure.command.clone());
                 let retried = self.trial(&[job]);
-                self.gate.suspect = None;
+                self.second_try = None;
                 match retried? {
                     Trial::Abandoned => return Ok(()),
                     Trial::Cleared => continue,
@@ -156,55 +150,28 @@ impl<'a, 'b> Round<'a, 'b> {
         }
     }
 
-    /// Where the target is, and what jobs are stacked on: the same, with the upstream merged in.
-    fn base(&self) -> Result<(Option<Oid>, Oid)> {
-        let (repo, git) = (&self.shift.factory.repo, &self.git);
-        let (old, tip) = (git.branch(&repo.target)?, repo.tip(git)?);
-        let base = match repo.upstream_tip(git)? {
-            Some(upstream) if !git.contains(&tip, &upstream)? => {
-                let name = repo.upstream.as_deref().unwrap_or_default();
-                match git.merge(&tip, &upstream)? {
-                    _ if git.contains(&upstream, &tip)? => upstream,
-                    Merge::Clean(tree) => git.commit(
-                        &tree,
-                        &[&tip, &upstream],
-                        &format!("Merge {name} into {}\n", repo.target),
-                        repo.signs,
-                    )?,
-                    Merge::Conflicted(_, files) => bail!(
-                        "{name} conflicts with {} in {}; merge it by hand",
-                        repo.target,
-                        some_of(&files)
-                    ),
-                }
-            }
-            _ => tip,
-        };
-        Ok((old, base))
+    fn check_target(&mut self) -> Result<Checked> {
+        self.check(&Stack::on_target(&self.shift.factory.repo, &self.git)?.top, &[])
     }
 
-    fn trial(&mut self, jobs: &[usize]) -> Result<Trial<(Failure, usize)>> {
-        let (old, top) = match self.base() {
-            Err(error) if !jobs.is_empty() => {
-                return self.hold_all(jobs, &format!("{error:#}"), Retry::Later);
-            }
-            base => base?,
+    fn trial(&mut self, jobs: &[usize]) -> Result<Trial<Failed>> {
+        let mut stack = match Stack::on_target(&self.shift.factory.repo, &self.git) {
+            Err(error) if !jobs.is_empty() => return self.hold_all(jobs, &format!("{error:#}")),
+            stack => stack?,
         };
-        let mut stack = Stack { old, top, layers: Vec::new() };
         for &job in jobs {
-            if !self.gone[job] {
-                self.gone[job] = !self
-                    .stack(job, &mut stack)
-                    .or_else(|error| self.hold(job, format!("{error:#}"), Retry::Later).map(|()| false))?;
+            if !self.gone[job]
+                && let Err(error) = self.admit(job, &mut stack)
+            {
+                self.hold(job, format!("{error:#}"), Retry::Later)?;
             }
         }
         if stack.layers.is_empty() && (!jobs.is_empty() || stack.old.as_ref() == Some(&stack.top)) {
             return Ok(Trial::Cleared);
         }
-        let stacked: Vec<_> = stack.layers.iter().map(|Layer { job, .. }| *job).collect();
         let checked = match self.failures.get(&stack.top) {
             Some(failure) => Checked::Failed(failure.clone()),
-            None => self.check(&stack.top, &stacked)?,
+            None => self.check(&stack.top, &stack.jobs())?,
         };
         match checked {
             Checked::Interrupted => Ok(Trial::Abandoned),
@@ -214,118 +181,33 @@ impl<'a, 'b> Round<'a, 'b> {
                     bail!(full);
                 }
                 let suspects =
-                    Vec::from_iter((0..jobs.len()).filter(|&at| self.is_suspect(jobs[at], &stack, &failure)));
+                    stack.layers.iter().filter(|layer| layer.is_suspect(&self.jobs[layer.job], &failure));
+                let suspects =
+                    suspects.filter_map(|layer| jobs.iter().position(|&job| job == layer.job)).collect();
                 self.failures.insert(stack.top, failure.clone());
                 Ok(Trial::Failed { failure: (failure, self.passes), suspects })
             }
         }
     }
 
-    /// Whether a failure points to a job: by being of its own check, or by naming a file that it changed.
-    fn is_suspect(&self, job: usize, stack: &Stack, failure: &Failure) -> bool {
-        let Some(layer) = stack.layers.iter().find(|layer| layer.job == job) else { return false };
-        if !failure.is_shared {
-            return self.jobs[job].card.meta.acceptance_criteria.contains(&failure.command);
+    /// Puts a job on the stack, or else takes it out of the round.
+    fn admit(&mut self, job: usize, stack: &mut Stack) -> Result<()> {
+        let pushed = stack.push(
+            (&self.shift.factory, &self.git),
+            &self.survey,
+            &mut self.gate.built,
+            (job, &self.jobs[job]),
+        )?;
+        let Some(instead) = pushed else { return Ok(()) };
+        match instead {
+            Instead::Hold(reason, retry) => self.hold(job, reason, retry)?,
+            Instead::HoldAll(reason) => drop(self.hold_all(&Vec::from_iter(job..self.jobs.len()), &reason)?),
+            Instead::TurnAway(sequel) => self.turn_away(job, &sequel)?,
+            Instead::Deliver(commit) => self.deliver(job, commit)?,
+            Instead::Defer => {}
         }
-        let is_in_name = |c: char| c.is_alphanumeric() || "_-".contains(c);
-        layer.changes.iter().filter_map(|change| change.path.to_str()).any(|path| {
-            let mut mentions = failure.output.match_indices(path).map(|(at, _)| failure.output.split_at(at));
-            mentions.any(|(before, from)| {
-                !before.ends_with(is_in_name) && !from[path.len()..].starts_with(is_in_name)
-            })
-        })
-    }
-
-    /// Puts a job on top of the stack. Returns whether it is there; if not, it has been seen to.
-    fn stack(&mut self, job: usize, stack: &mut Stack) -> Result<bool> {
-        let (candidate, factory) = (&self.jobs[job], &self.shift.factory);
-        let (card, head) = (&candidate.card, candidate.head.as_deref());
-        if let Some(commit) = card
-            .meta
-            .landed_commit
-            .clone()
-            .filter(|commit| self.git.contains(&stack.top, commit).unwrap_or(false))
-        {
-            return self.deliver(job, Some(commit)).map(|()| false);
-        }
-        // Another worker may have finished the card, or the user may have moved it here.
-        if let Some(rejection) = job::rejection_by_review(card)? {
-            return self.turn_away(job, &rejection).map(|()| false);
-        }
-        anyhow::ensure!(names::is_branch(&card.branch()), "worktree_branch is not a valid branch name");
-        anyhow::ensure!(card.branch() != factory.repo.target, "worktree_branch may not be the target branch");
-        if card.meta.status() == Some(StageStatus::Running) && Flock::is_held(&card.logs())? {
-            return self
-                .hold(job, "it was moved here during its run, which is ending".into(), Retry::Soon)
-                .map(|()| false);
-        }
-        if let Some(reason) =
-            candidate::awaits_approval(card, head, None).filter(|_| card.meta.decision_required)
-        {
-            return self.hold(job, reason, Retry::OnEdit).map(|()| false);
-        }
-        let key = (stack.top.clone(), card.text.clone(), candidate.head.clone());
-        let (known, merged) = match self.gate.layers.get(&key) {
-            Some((commit, changes)) => {
-                (Some(commit.clone()), Merged::Changes(String::new(), changes.clone()))
-            }
-            None => (None, candidate.merge_onto(factory, &self.git, &stack.top)?),
-        };
-        let (tree, changes) = match merged {
-            Merged::Changes(tree, changes) => (tree, changes),
-            // The jobs below it may yet fail, so it is judged in the next round, on the target itself.
-            Merged::Refused { .. } if !stack.layers.is_empty() => return Ok(false),
-            Merged::Nothing if !stack.layers.is_empty() && candidate.idle_reason(factory).is_some() => {
-                return Ok(false);
-            }
-            Merged::Refused { reason, findings } => {
-                return self.turn_away(job, &Sequel::Reject { reason, findings }).map(|()| false);
-            }
-            Merged::Nothing => return self.without_changes(job).map(|()| false),
-        };
-        if let Some(reason) = candidate::awaits_approval(card, head, candidate.concern(factory, &changes)?) {
-            return self.hold(job, reason, Retry::OnEdit).map(|()| false);
-        }
-        if let Some(reason) = self.survey.obstacle(&changes) {
-            return self.hold(job, reason, Retry::Soon).map(|()| false);
-        }
-        let commit = match known {
-            Some(commit) => commit,
-            None => {
-                match self.git.commit(&tree, &[&stack.top], &candidate.message(factory)?, factory.repo.signs)
-                {
-                    Ok(commit) => commit,
-                    // A signer that hangs for one job would hang for each.
-                    Err(error) => {
-                        let waiting: Vec<_> = (job..self.jobs.len()).collect();
-                        return self
-                            .hold_all(
-                                &waiting,
-                                &format!("{error:#}; its work is kept on its branch"),
-                                Retry::Later,
-                            )
-                            .map(|_| false);
-                    }
-                }
-            }
-        };
-        self.gate.layers.insert(key, (commit.clone(), changes.clone()));
-        stack.layers.push(Layer { job, commit: commit.clone(), changes });
-        stack.top = commit;
-        Ok(true)
-    }
-
-    fn without_changes(&mut self, job: usize) -> Result<()> {
-        let (candidate, factory) = (&self.jobs[job], &self.shift.factory);
-        // If the plan of a landing was lost, the target still shows it.
-        let landed = candidate
-            .head
-            .as_deref()
-            .map(|head| factory.repo.landing_of(&self.git, candidate.card.job(), Some(head)));
-        match (landed.transpose()?.flatten(), candidate.idle_reason(factory)) {
-            (None, Some(reason)) => self.turn_away(job, &Sequel::Fail(reason)),
-            (commit, _) => self.deliver(job, commit),
-        }
+        self.gone[job] = true;
+        Ok(())
     }
 
     /// Moves a job to `merged/` that needs no move of the target.
@@ -396,7 +278,7 @@ impl<'a, 'b> Round<'a, 'b> {
         })
     }
 
-    fn land(&mut self, stack: &Stack) -> Result<Trial<(Failure, usize)>> {
+    fn land(&mut self, stack: &Stack) -> Result<Trial<Failed>> {
         let factory = &self.shift.factory;
         let _landing = land::lock_landing(&factory.board)?;
         // The checks that passed must still be the ones that are asked for.
@@ -407,11 +289,13 @@ impl<'a, 'b> Round<'a, 'b> {
         if !current {
             return Ok(Trial::Abandoned);
         }
-        if let Some((id, command)) = self.gate.suspect.take()
+        if let Some(command) = self.second_try.take()
             && let Some(Layer { job, .. }) = stack.layers.first()
             && let Some(mut card) = Card::lock(&factory.board, &self.jobs[*job].card.dir)?
         {
-            self.shift.log.info(&format!("{id}: `{command}` failed and then passed, so it is flaky"));
+            self.shift
+                .log
+                .info(&format!("{}: `{command}` failed and then passed, so it is flaky", card.job()));
             card.update(|meta| meta.flaky_checks.push(command))?;
         }
         let jobs = stack
@@ -437,18 +321,14 @@ impl<'a, 'b> Round<'a, 'b> {
             {
                 Ok(Trial::Abandoned)
             }
-            Advance::Blocked(reason) => self.hold_all(
-                &Vec::from_iter(stack.layers.iter().map(|Layer { job, .. }| *job)),
-                &reason,
-                Retry::Later,
-            ),
+            Advance::Blocked(reason) => self.hold_all(&stack.jobs(), &reason),
         }
     }
 
-    fn hold_all(&mut self, jobs: &[usize], reason: &str, retry: Retry) -> Result<Trial<(Failure, usize)>> {
+    fn hold_all(&mut self, jobs: &[usize], reason: &str) -> Result<Trial<Failed>> {
         for &job in jobs {
             if !self.gone[job] {
-                self.hold(job, reason.to_owned(), retry)?;
+                self.hold(job, reason.to_owned(), Retry::Later)?;
             }
         }
         Ok(Trial::Cleared)

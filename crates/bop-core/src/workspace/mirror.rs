@@ -1,7 +1,7 @@
 //! A checkout that bop fills and reads through the user's repository and an index of its own.
 //!
 //! The `.git` in the checkout is the agent's: it is written afresh for each run, and afterwards bop takes
-//! only commits from it. So nothing that an agent puts in its config, hooks or index is ever acted on.
+//! only commits from it. So nothing that an agent puts in its config or hooks is ever acted on.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -257,6 +257,9 @@ impl Mirror {
             _ => known[0].to_owned(),
         };
         others.remove(&head);
+        if head != known[0] && foreign.secrets.is_empty() && self.is_all_committed(&head, foreign)? {
+            return Ok(Snapshot { commit: head, others, trouble });
+        }
 
         // On a copy of the index, so that this can be repeated, and so that the next checkout writes afresh
         // all that the agent touched. git replaces an index and never writes into one, so a link will do.
@@ -304,7 +307,19 @@ impl Mirror {
         Ok(Snapshot { commit, others, trouble })
     }
 
-    /// Those of `found` that are not submodules, and the folders that the agent committed as if they were.
+    /// Whether the agent's own index shows that the checkout is exactly `head`, which spares two processes.
+    /// It is only read, and by bop itself. An agent that forged it would lose nothing but its own work.
+    fn is_all_committed(&self, head: &str, foreign: &Foreign) -> Result<bool> {
+        let index = self.tree.join(".git/index");
+        let is_plain = index.symlink_metadata().is_ok_and(|index| index.is_file());
+        let Some(Ok(sweep)) = is_plain.then(|| Sweep::of(&self.tree, &index, head, foreign.keep)) else {
+            return Ok(false);
+        };
+        let is_exact = sweep.touched.is_empty() && sweep.new_files.is_empty() && !sweep.is_racy;
+        Ok(is_exact && sweep.is_complete(foreign.kept) && sweep.tree == Some(self.git.tree_of(head)?))
+    }
+
+    /// The repositories within that are not submodules, and the folders that the agent committed as if they were.
     /// Also returns the pointers that it dropped from the index, as their folders are gone.
     fn nested_repositories(&self, git: &Git, sweep: Sweep) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
         let mut found = sweep.repositories;

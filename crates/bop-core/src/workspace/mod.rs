@@ -308,6 +308,8 @@ impl<'a> Workspace<'a> {
             format!("the work is still in {}, as it could not be committed", self.tree.display())
         })?;
         disk::remove(&self.factory.pool.claim_path(self.slot))?;
+        // Now, so that the next run need not wait for it. If this fails, that run starts cold.
+        disk::remove(&self.tree.join(".git")).unwrap_or(());
         Ok(saved.unwrap_or_default())
     }
 }

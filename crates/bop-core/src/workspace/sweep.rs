@@ -34,13 +34,15 @@ pub struct Sweep {
     pub kept: Vec<PathBuf>,
     /// Whether the index has a submodule, or a pointer to another repository.
     pub has_pointers: bool,
+    /// Whether a file changed in the same tick of the clock as the index, so that a second change could hide.
+    pub is_racy: bool,
 }
 
 /// `commit` is any commit of the repository, whose name shows the kind of hash.
 fn read_index(path: &Path, commit: &str) -> Result<gix_index::File> {
     let kind = if commit.len() == 64 { Kind::Sha256 } else { Kind::Sha1 };
     let options = gix_index::decode::Options { thread_limit: Some(1), ..Default::default() };
-    gix_index::File::at_or_default(path, kind, true, options)
+    gix_index::File::at_or_default(path, kind, false, options)
         .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))
 }
 
@@ -65,10 +67,15 @@ impl Sweep {
             patterns.add_line(None, pattern)?;
         }
         let (keep, index) = (patterns.build()?, read_index(index, commit)?);
+        let written = (index.timestamp().unix_seconds(), index.timestamp().nanoseconds());
         let mut untouched = vec![false; index.entries().len()];
         let mut sweep = Self {
             tree: index.tree().filter(|tree| tree.num_entries.is_some()).map(|tree| tree.id.to_string()),
             has_pointers: index.entries().iter().any(|entry| entry.mode == Mode::COMMIT),
+            is_racy: index
+                .entries()
+                .iter()
+                .any(|entry| (i64::from(entry.stat.ctime.secs), entry.stat.ctime.nsecs) >= written),
             ..Self::default()
         };
         let mut folders = vec![PathBuf::new()];

@@ -3,6 +3,8 @@
 mod bench;
 mod clis;
 mod ollama;
+#[path = "../factory/world.rs"]
+mod world;
 
 use bench::Bench;
 

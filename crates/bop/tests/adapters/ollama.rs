@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, Receiver};
 use serde_json::{Value, json};
 
 use crate::bench::Bench;
+use crate::world::World;
 
 type Reply = (u16, String);
 
@@ -31,13 +32,8 @@ fn served(bench: &Bench, replies: Vec<Reply>, timeout_seconds: u32) -> (Command,
     served_by("0.24.0", bench, replies, timeout_seconds)
 }
 
-/// The adapter, and the requests that it makes. After the last reply the server falls silent.
-fn served_by(
-    version: &str,
-    bench: &Bench,
-    mut replies: Vec<Reply>,
-    timeout_seconds: u32,
-) -> (Command, Receiver<Value>) {
+/// A server's address, and the requests that it gets. After the last reply it falls silent.
+fn server(version: &str, mut replies: Vec<Reply>) -> (String, Receiver<Value>) {
     replies.insert(0, ok(json!({"version": version})));
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
@@ -59,6 +55,17 @@ fn served_by(
             std::thread::park();
         }
     });
+    (address, requests)
+}
+
+/// The adapter, and the requests that it makes.
+fn served_by(
+    version: &str,
+    bench: &Bench,
+    replies: Vec<Reply>,
+    timeout_seconds: u32,
+) -> (Command, Receiver<Value>) {
+    let (address, requests) = server(version, replies);
     let mut adapter = bench.adapter("ollama-local", timeout_seconds);
     adapter.env("OLLAMA_HOST", &address).env("ALL_PROXY", format!("http://{address}"));
     adapter.env("BOP_MODEL", "smol").env("PATH", "/usr/bin:/bin");
@@ -173,4 +180,22 @@ fn a_server_that_is_not_running_needs_the_user() {
     let report = bench.expect(75, adapter.env("OLLAMA_HOST", held.local_addr().unwrap().to_string()));
     assert!(report.reason.unwrap().contains("ollama serve"));
     assert_eq!(report.needs_user, Some(true));
+}
+
+#[test]
+fn the_cheap_template_lands_what_the_local_model_wrote() {
+    let replies = vec![
+        ok(json!({"models": [{"name": "handy"}]})),
+        ok(json!({"capabilities": ["tools"]})),
+        calls("edit_file", json!({"path": "README.md", "old": "Demo", "new": "Hello"})),
+        recorded("success"),
+    ];
+    let (address, _requests) = server("0.24.0", replies);
+    let mut world = World::new();
+    world.set_env("OLLAMA_HOST", address);
+    // This suite must pass where there is no sandbox to be had.
+    world.configure("sandbox.enabled = false");
+    world.ok(&["new", "cheap", "greet", "--spec", "Greet in the README"]);
+    world.ok(&["run"]);
+    assert_eq!((world.landed(), world.read("README.md")), (vec!["greet".to_owned()], "# Hello\n".into()));
 }

@@ -16,7 +16,7 @@ use bop_core::format::{self, shorten};
 use bop_core::machine::Machine;
 use bop_core::repo::git::short;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use jiff::{Timestamp, ZonedDateTime};
+use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
@@ -55,7 +55,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(board: &Board, json: bool) -> Result<Self> {
-        let mut journal = journal::Reader::new(board, ZonedDateTime::now().date());
+        let mut journal = journal::Reader::new(board, format::today());
         journal.read(drop)?;
         let target = if json { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stdout() };
         let footer =
@@ -104,8 +104,8 @@ impl Progress {
     fn read_journal(&mut self) -> Result<()> {
         let mut events = Vec::new();
         self.journal.read(|entry| events.push(entry.event))?;
-        if self.journal.day != ZonedDateTime::now().date() {
-            self.journal = journal::Reader::new(&self.board, ZonedDateTime::now().date());
+        if self.journal.day != format::today() {
+            self.journal = journal::Reader::new(&self.board, format::today());
             self.journal.read(|entry| events.push(entry.event))?;
         }
         for event in events {
