@@ -67,29 +67,29 @@ fn peak_megabytes(world: &World, args: &str) -> f64 {
     ran.stderr.lines().last().unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
-/// A process's peak memory in MB, and the clock ticks of processor time that it and its children have used.
-fn footprint(pid: u32) -> (f64, u64) {
+/// A figure in MB from the kernel's account of a process.
+fn megabytes(pid: u32, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let peak: f64 = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:"))
-        .unwrap()
-        .trim_end_matches("kB")
-        .trim()
-        .parse()
-        .unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    value.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>().unwrap() / 1024.0
+}
+
+/// The rest of what is resident is the program's file, which all of bop's processes share.
+fn memory(pid: u32) -> String {
+    format!("{:.1} MB at its peak, {:.1} MB its own", megabytes(pid, "VmHWM"), megabytes(pid, "RssAnon"))
+}
+
+/// The processor time that a process and its children have used.
+fn ticks(pid: u32) -> u64 {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
-    (
-        peak / 1024.0,
-        stat.rsplit_once(") ")
-            .unwrap()
-            .1
-            .split(' ')
-            .skip(11)
-            .take(4)
-            .map(|ticks| ticks.parse::<u64>().unwrap())
-            .sum(),
-    )
+    stat.rsplit_once(") ")
+        .unwrap()
+        .1
+        .split(' ')
+        .skip(11)
+        .take(4)
+        .map(|ticks| ticks.parse::<u64>().unwrap())
+        .sum()
 }
 
 pub fn large() {
@@ -121,11 +121,7 @@ pub fn large() {
         .read_to_string()
         .unwrap();
     assert!(page.contains("held"));
-    println!(
-        "serve, from its start to its first page: {:.1?}, {:.0} MB",
-        began.elapsed(),
-        footprint(server.pid()).0
-    );
+    println!("serve, from its start to its first page: {:.1?}, {}", began.elapsed(), memory(server.pid()));
     drop(server);
 
     large.sh("rm -r .cards/pending/*");
@@ -134,15 +130,18 @@ pub fn large() {
     let services = [large.start(&["dispatcher"]), large.start(&["merge-gate"])];
     large.card("one", json!({}));
     large.wait_for_signal("started");
-    println!("a runner: {:.1} MB", footprint(large.runner("one")).0);
+    println!("a runner: {}", memory(large.runner("one")));
     large.signal("go");
     large.wait_for("one", "merged");
     thread::sleep(Duration::from_secs(2));
-    let before = services.each_ref().map(|service| footprint(service.pid()).1);
+    let before = services.each_ref().map(|service| ticks(service.pid()));
     thread::sleep(Duration::from_secs(60));
     for ((service, before), name) in services.into_iter().zip(before).zip(["dispatcher", "gate"]) {
-        let (peak, ticks) = footprint(service.pid());
-        println!("the idle {name}: {} ticks of 10 ms in 60 s, {peak:.1} MB", ticks - before);
+        println!(
+            "the idle {name}: {} ticks of 10 ms in 60 s, {}",
+            ticks(service.pid()) - before,
+            memory(service.pid())
+        );
         terminate(service);
     }
 }
@@ -154,7 +153,7 @@ pub fn many_pending() {
         let services = rig.start(Contender::Bop);
         let began = Instant::now();
         rig.world.wait("200 cards", || rig.has_landed(199));
-        let (took, peak) = (began.elapsed(), footprint(services[0].pid()).0);
+        let (took, peak) = (began.elapsed(), megabytes(services[0].pid(), "VmHWM"));
         services.into_iter().for_each(terminate);
         println!("{cards} pending: the first 200 land in {took:.1?}, with the dispatcher at {peak:.0} MB");
         for args in ["status", "list", "inspect 900", "new implement new{} --spec x"] {
