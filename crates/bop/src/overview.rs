@@ -24,6 +24,9 @@ use crate::ui;
 /// Asking each of a large archive's folders for its age would take longer than a view may.
 const MAX_DATED: usize = 3000;
 
+/// For more cards than this, listing `merged/` once is quicker than looking for each id there.
+const MAX_LOOKED_UP: usize = 200;
+
 /// One card, as `list` and `status` print it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Row {
@@ -105,6 +108,9 @@ pub fn rows<'a>(
 ) -> Result<Vec<Row>> {
     let cards: Vec<_> = cards.into_iter().collect();
     let board = &index.board;
+    if cards.len() > MAX_LOOKED_UP {
+        index.count_merged()?;
+    }
     // Opening the repository costs more than all the rest, and only cards that wait need it.
     let waits = cards.iter().any(|card| matches!(card.state, State::Pending | State::Done));
     let factory = waits.then(|| Factory::open(board, machine));

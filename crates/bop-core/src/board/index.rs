@@ -164,7 +164,7 @@ impl Index {
     }
 
     /// Counts each team's merged cards. The same pass answers [`Self::is_merged`] for all pending cards.
-    pub fn count_merged(&mut self) -> Result<BTreeMap<Option<String>, usize>> {
+    pub fn count_merged(&self) -> Result<BTreeMap<Option<String>, usize>> {
         let ids = self.cards(State::Pending).flat_map(|card| card.meta.depends_on.iter().chain([&card.id]));
         let mut absent: HashMap<_, _> = ids.map(|id| (id.clone(), false)).collect();
         let mut counts = BTreeMap::new();
@@ -180,7 +180,7 @@ impl Index {
                 }
             }
         }
-        self.merged.get_mut().extend(absent);
+        self.merged.borrow_mut().extend(absent);
         Ok(counts)
     }
 }

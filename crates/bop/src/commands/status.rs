@@ -118,7 +118,7 @@ fn watch(app: &App, board: &Board) -> Result<()> {
 
 impl Status {
     pub fn read(board: &Board) -> Result<Self> {
-        let mut index = Index::read(board)?;
+        let index = Index::read(board)?;
         let none = || Counts::from(State::ALL.map(|state| (state, 0)));
         let (mut counts, mut teams) = (none(), BTreeMap::new());
         let merged = index.count_merged()?.into_iter().map(|(team, cards)| (team, State::Merged, cards));

@@ -67,11 +67,11 @@ pub fn assert_promises_held(world: &World, jobs: &[String], context: &str) {
     let files = BTreeSet::from_iter(files.lines());
     assert!(world.lines("work").iter().all(|work| files.contains(work.as_str())), "work was lost: {context}");
     let passed = BTreeSet::from_iter(world.lines("passed"));
-    let moves = world.git(&["reflog", "--format=%H", "--grep-reflog=bop", "main"]);
-    assert!(
-        !moves.is_empty() && moves.lines().all(|commit| passed.contains(commit)),
-        "main moved untested: {context}"
-    );
+    // git does not sync its reflog, so a power cut can take the last move from there.
+    let moves = world.git(&["rev-parse", "main"])
+        + "\n"
+        + &world.git(&["reflog", "--format=%H", "--grep-reflog=bop", "main"]);
+    assert!(moves.lines().all(|commit| passed.contains(commit)), "main moved untested: {context}");
     assert_eq!(world.git(&["status", "--porcelain"]), " M mine.txt\n?? untracked.txt", "{context}");
     assert_eq!(world.read("mine.txt"), "uncommitted\n");
     assert_eq!(
