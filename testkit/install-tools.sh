@@ -1,18 +1,23 @@
 #!/bin/sh
-# Installs the version of Jujutsu that the second suite runs, and links it into the bin/ folder that
-# install-agents.sh fills. Needs micromamba.
+# Installs the versions of Jujutsu and Zellij that the second suite runs, and links them into the bin/ folder
+# that install-agents.sh fills. Needs micromamba.
 set -eu
 
-version=0.40.0
 tools=${BOP_TEST_TOOLS:-$HOME/.cache/bop-test-tools}
 mkdir -p "$tools/bin"
 tools=$(cd "$tools" && pwd)
-prefix=$tools/jj-$version
 
-# The link is made last, so one that leads into this version's folder proves that its install finished.
-if [ ! -x "$prefix/bin/jj" ] || [ "$(readlink "$tools/bin/jj")" != "$prefix/bin/jj" ]; then
-    rm -rf "$prefix"
-    micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "jujutsu==$version"
-    ln -sf "$prefix/bin/jj" "$tools/bin/jj"
-fi
+# Takes the program, its package and its version.
+pin() {
+    prefix=$tools/$1-$3
+    # The link is made last, so one that leads into this version's folder proves that its install finished.
+    if [ ! -x "$prefix/bin/$1" ] || [ "$(readlink "$tools/bin/$1")" != "$prefix/bin/$1" ]; then
+        rm -rf "$prefix"
+        micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$2==$3"
+        ln -sf "$prefix/bin/$1" "$tools/bin/$1"
+    fi
+}
+
+pin jj jujutsu 0.40.0
+pin zellij zellij 0.43.1
 echo "$tools/bin"
