@@ -88,10 +88,10 @@ impl Row {
         match self.state {
             State::Failed => Some("retry"),
             State::Running => Some("kill"),
-            State::Done => {
+            State::Pending | State::Done => {
                 self.reason.as_ref().filter(|reason| reason.starts_with("needs approval")).map(|_| "approve")
             }
-            State::Pending | State::Merged => None,
+            State::Merged => None,
         }
     }
 
@@ -149,6 +149,7 @@ pub fn rows<'a>(
             _ if successor.is_some() => {
                 successor.map(|next| (format!("its job goes on in {}", next.id), false))
             }
+            _ if card.meta.quarantined => card.quarantine().map(|reason| (reason, true)),
             _ if trouble.is_some() => trouble.clone().map(|trouble| (trouble, true)),
             State::Pending if card.meta.poker_round.is_some() => {
                 let step = match card.meta.estimates.len() {

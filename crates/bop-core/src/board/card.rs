@@ -94,6 +94,21 @@ impl Card {
         self.meta.worktree_branch.clone().unwrap_or_else(|| names::default_branch(self.job()))
     }
 
+    /// Whether the branch is bop's to delete once it has landed. One that the user named is theirs.
+    pub fn owns_branch(&self) -> bool {
+        !self.meta.by_hand && ["job/", "job-"].iter().any(|prefix| self.branch().starts_with(prefix))
+    }
+
+    /// Why nothing of the card may run, if it came from an archive.
+    pub fn quarantine(&self) -> Option<String> {
+        let job = self.job();
+        self.meta.quarantined.then(|| {
+            format!(
+                "needs approval, as it was imported; see `bop inspect {job}` and `bop diff {job}`, then `bop approve {job}`"
+            )
+        })
+    }
+
     /// When the job was dealt. A card that does not say is as old as its `meta.json`.
     pub fn created(&self) -> Timestamp {
         let written =

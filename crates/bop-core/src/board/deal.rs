@@ -38,6 +38,8 @@ impl Template {
 pub struct Draft {
     pub meta: Meta,
     pub team: Option<String>,
+    /// Where the card appears.
+    pub(super) state: State,
     /// The text that `meta` is written over, which may hold fields that bop does not know.
     base: String,
     clones: Vec<(PathBuf, PathBuf)>,
@@ -45,6 +47,11 @@ pub struct Draft {
 }
 
 impl Draft {
+    /// `meta`, to be written over the text `base`, with copies of files, each given with its name in the card.
+    pub(super) fn of(meta: Meta, base: &str, clones: Vec<(PathBuf, PathBuf)>) -> Self {
+        Self { meta, team: None, state: State::Pending, base: base.to_owned(), clones, files: Vec::new() }
+    }
+
     /// The first card of a new job.
     pub fn new(template: &Template, id: &str) -> Result<Self> {
         names::check("id", id, names::MAX_JOB_ID)?;
@@ -60,11 +67,11 @@ impl Draft {
             depth: 0,
             summary: None,
             conflicts: Vec::new(),
+            by_hand: false,
             ..Meta::parse(&template.meta)?
         };
         forget_history(&mut meta);
-        let mut draft =
-            Self { meta, team: None, base: template.meta.clone(), clones: Vec::new(), files: Vec::new() };
+        let mut draft = Self::of(meta, &template.meta, Vec::new());
         for path in template.dir.iter().map(|dir| disk::entries(dir)).collect::<Result<Vec<_>>>()?.concat() {
             let name = PathBuf::from(path.file_name().unwrap_or_default());
             if !["meta.json", "logs", "output", "input"].map(Path::new).contains(&name.as_path()) {
@@ -92,13 +99,7 @@ impl Draft {
         let shared = ["spec.md", "prompt.md", "input/spec.md", "input/plan.md"].map(PathBuf::from);
         let clones =
             shared.into_iter().map(|name| (parent.dir.join(&name), name)).filter(|(from, _)| from.exists());
-        Self {
-            meta,
-            team: parent.team.clone(),
-            base: parent.text.clone(),
-            clones: clones.collect(),
-            files: Vec::new(),
-        }
+        Self { team: parent.team.clone(), ..Self::of(meta, &parent.text, clones.collect()) }
     }
 
     pub fn id(&self) -> &str {
@@ -140,11 +141,13 @@ impl Draft {
         Ok(())
     }
 
-    /// Writes the card into `staging`. Returns where it is, and the card as it will be in `pending/`.
+    /// Writes the card into `staging`. Returns where it is, and the card as it will be on the board.
     fn build(mut self, board: &Board, staging: &Path) -> Result<(PathBuf, Card)> {
         let name = names::folder(self.id());
-        let (dir, state_dir) = (staging.join(&name), board.state_dir(self.team.as_deref(), State::Pending));
-        self.meta.reset_stage();
+        let (dir, state_dir) = (staging.join(&name), board.state_dir(self.team.as_deref(), self.state));
+        if self.state == State::Pending {
+            self.meta.reset_stage();
+        }
         self.meta.fill_token();
         let text = self.meta.rewrite(&self.base)?;
         self.files.push(("meta.json".into(), text.clone()));
@@ -169,7 +172,7 @@ impl Draft {
             Card {
                 dir: state_dir.join(name),
                 team,
-                state: State::Pending,
+                state: self.state,
                 id,
                 meta: self.meta,
                 problem: None,
@@ -205,7 +208,7 @@ fn forget_history(meta: &mut Meta) {
 }
 
 impl Board {
-    /// Puts the drafts in `pending/`: all of them, or none if an id is taken or one cannot be written.
+    /// Puts the drafts on the board: all of them, or none if an id is taken or one cannot be written.
     pub fn deal(&self, drafts: Vec<Draft>) -> Result<Vec<Card>> {
         let staging_area = self.prepare_state("staging")?;
         fs_err::create_dir_all(&staging_area)?;
@@ -216,7 +219,7 @@ impl Board {
             if let Some(card) = self.card_named(draft.id(), &State::ALL)? {
                 bail!(taken(&card));
             }
-            let place = self.state_dir(draft.team.as_deref(), State::Pending).join(names::folder(draft.id()));
+            let place = self.state_dir(draft.team.as_deref(), draft.state).join(names::folder(draft.id()));
             ensure!(!place.exists(), "{} is in the way; rename it, or choose another id", place.display());
         }
         let staging = TempDir::new_in(staging_area)?;
@@ -245,6 +248,6 @@ impl Board {
     }
 }
 
-fn taken(holder: &Card) -> String {
+pub(super) fn taken(holder: &Card) -> String {
     format!("the id {:?} is taken by the card in {}; choose another", holder.id, holder.dir.display())
 }

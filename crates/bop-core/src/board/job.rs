@@ -62,6 +62,21 @@ pub fn lock_live_card(board: &Board, id: &str) -> Result<Locked> {
     }
 }
 
+/// Lets an imported job run. Returns its newest card, if that was waiting for this.
+pub fn end_quarantine(board: &Board, id: &str) -> Result<Option<Card>> {
+    let mut newest = lock_live_card(board, id)?;
+    if !newest.meta.quarantined || newest.state == State::Merged {
+        return Ok(None);
+    }
+    for earlier in cards(board, id)?.iter().filter(|card| card.dir != newest.dir) {
+        if let Some(mut earlier) = Card::lock(board, &earlier.dir)? {
+            earlier.update(|meta| meta.quarantined = false)?;
+        }
+    }
+    newest.update(|meta| (meta.quarantined, meta.approved_commit) = (false, None))?;
+    Ok(Some(newest.clone()))
+}
+
 /// A line that says what the job is for.
 pub fn title(card: &Card) -> String {
     // A spec that cannot be read is reported where it is needed.
@@ -221,13 +236,22 @@ fn successor(card: &Card, id: &str) -> Result<Draft> {
     Ok(draft)
 }
 
-fn findings(card: &Card) -> Result<String> {
+/// Why the card's work was rejected: a line with the reason, then the details.
+pub fn findings(card: &Card) -> Result<String> {
     Ok(disk::read_tail(&card.logs().join("findings.md"), 0, 2 * MAX_RESULT_BYTES)?.unwrap_or_default())
 }
 
 /// Puts a failed card back in `pending/`. A rejected job goes back to the stage that can mend it: asking
-/// the reviewer or the gate the same question again would only test their patience.
+/// the reviewer or the gate the same question again would only test their patience. The user's own branch is
+/// theirs to mend, so it goes back to the gate.
 pub fn retry(board: &Board, card: &mut Locked) -> Result<()> {
+    if card.meta.by_hand {
+        card.update(|meta| {
+            decide(meta, &Sequel::Advance);
+            meta.retry_count += 1;
+        })?;
+        return card.move_to(board, State::Done);
+    }
     let rework = card.meta.rework_stage().filter(|_| card.meta.rejected);
     if rework.is_some() {
         disk::make_dir(&card.input())?;

@@ -1,6 +1,7 @@
 //! The board: where cards and settings lie, and how a card is found.
 
 pub mod backlog;
+pub mod by_hand;
 pub mod card;
 pub mod deal;
 mod defaults;

@@ -105,7 +105,7 @@ impl<'a> Planner<'a> {
     }
 
     fn try_plan(&mut self, card: &'a Card) -> Result<Plan> {
-        if let Some(problem) = &card.problem {
+        if let Some(problem) = card.problem.clone().or_else(|| card.quarantine()) {
             anyhow::bail!("{problem}");
         }
         if let Some(wait) = self.unmet_dependency(card)? {

@@ -57,6 +57,10 @@ pub struct Meta {
     pub hold_reason: Option<String>,
     pub flaky_checks: Vec<String>,
     pub unchecked: bool,
+    /// Whether the branch is the user's own work, which `bop land` brought to the gate.
+    pub by_hand: bool,
+    /// Whether the card came from an archive and has yet to be approved. Until then nothing of it runs.
+    pub quarantined: bool,
 
     pub job: Option<String>,
     pub parent: Option<String>,

@@ -36,7 +36,7 @@ pub enum Merged {
 /// Why a job may not land at `head` until the user approves. `concern` is one that its changes raise.
 pub fn awaits_approval(card: &Card, head: Option<&str>, concern: Option<String>) -> Option<String> {
     let (meta, job) = (&card.meta, card.job());
-    let reviewed = meta.head_commit.as_deref().filter(|_| meta.stage() == REVIEW_STAGE);
+    let reviewed = meta.head_commit.as_deref().filter(|_| meta.stage() == REVIEW_STAGE || meta.by_hand);
     let why = match (meta.approved_commit.as_deref(), head) {
         (Some(approved), Some(head)) if approved != head => {
             format!("{} was approved, but its branch is now at {}", short(approved), short(head))
@@ -45,7 +45,8 @@ pub fn awaits_approval(card: &Card, head: Option<&str>, concern: Option<String>)
         _ if meta.decision_required => "it has decision_required".into(),
         _ if concern.is_some() => concern?,
         (None, Some(head)) if reviewed.is_some_and(|reviewed| reviewed != head) => {
-            format!("{} was reviewed, but its branch is now at {}", short(reviewed?), short(head))
+            let seen = if meta.by_hand { "handed in" } else { "reviewed" };
+            format!("{} was {seen}, but its branch is now at {}", short(reviewed?), short(head))
         }
         _ => return None,
     };

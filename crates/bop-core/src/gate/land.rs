@@ -93,9 +93,8 @@ pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> R
             }
             last => last?,
         };
-        // A branch that the user named is theirs to delete.
         let branch = last.branch();
-        if (branch.starts_with("job/") || branch.starts_with("job-"))
+        if last.owns_branch()
             && !checked_out.contains(&branch)
             && let Some(head) = git.branch(&branch)?.filter(|head| Some(head) == landed.head.as_ref())
         {

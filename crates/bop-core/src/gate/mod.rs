@@ -39,9 +39,10 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 const GATHER: Duration = Duration::from_millis(700);
 const UPSTREAM_POLL: Duration = Duration::from_secs(30);
 
-pub fn serve(board: &Board, machine: &Machine, mode: Mode, log: &dyn Log) -> Result<()> {
+/// With `only`, the gate sees to that card and leaves the others as they are.
+pub fn serve(board: &Board, machine: &Machine, mode: Mode, only: Option<&str>, log: &dyn Log) -> Result<()> {
     let mark = format!("gate{}", names::digest(board.dir().as_os_str().as_encoded_bytes()));
-    let mut gate = Gate::default();
+    let mut gate = Gate { only: only.map(String::from), ..Gate::default() };
     factory::serve(Service::MergeGate, (board, machine), mode, log, |shift, after_death| {
         if after_death {
             process::end_marked(&mark)?;
@@ -55,6 +56,7 @@ pub fn serve(board: &Board, machine: &Machine, mode: Mode, log: &dyn Log) -> Res
 fn last_cards(index: &Index) -> impl Iterator<Item = &Card> {
     index
         .cards(State::Done)
+        .filter(|card| !card.meta.quarantined)
         .filter(|card| card.problem.is_none() && index.successor(card).is_none() && !hands_off(index, card))
 }
 
@@ -81,8 +83,11 @@ pub(crate) fn has_work(index: &Index) -> bool {
             .any(|card| card.meta.hold_reason.is_none() && trouble::of(&index.board, card).is_none())
 }
 
-/// Clears a finished job's hold for the commit that its branch is at.
+/// Lets an imported job run, or else clears a finished job's hold for the commit that its branch is at.
 pub fn approve(factory: &Factory, id: &str) -> Result<Card> {
+    if let Some(card) = job::end_quarantine(&factory.board, id)? {
+        return Ok(card);
+    }
     let mut card = job::lock_live_card(&factory.board, id)?;
     let (repo, git) = (&factory.repo, factory.repo.git());
     match card.state {
@@ -129,6 +134,7 @@ fn tips(factory: &Factory, git: &Git) -> Result<Tips> {
 
 #[derive(Default)]
 struct Gate {
+    only: Option<String>,
     holds: HashMap<String, Hold>,
     /// The settings under which the holds were decided.
     config: Config,
@@ -229,7 +235,8 @@ impl Gate {
                     || (hold.retry == Retry::Later && tips.as_ref() != Some(&hold.tips))
             }
         };
-        Ok(last_cards(&shift.watch.index).filter(is_due).cloned().collect())
+        let is_wanted = |card: &&Card| self.only.as_ref().is_none_or(|id| *id == card.id);
+        Ok(last_cards(&shift.watch.index).filter(is_wanted).filter(is_due).cloned().collect())
     }
 
     /// Keeps the upstream merged in while no job comes. Returns when to look again.

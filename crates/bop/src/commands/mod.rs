@@ -8,6 +8,7 @@ mod gantt;
 mod import;
 mod init;
 pub mod inspect;
+mod land;
 mod list;
 mod logs;
 pub mod new;
@@ -43,6 +44,7 @@ pub enum Command {
     Approve(steer::Approve),
     Retry(steer::Retry),
     Kill(steer::Kill),
+    Land(land::Args),
     Poker(poker::Args),
     Doctor(doctor::Args),
     Dispatcher(service::Dispatcher),
@@ -57,6 +59,7 @@ impl Command {
     pub fn run(self, app: &App) -> Result<ExitCode> {
         match self {
             Self::Run(args) => return args.run(app),
+            Self::Land(args) => return args.run(app),
             Self::Adapter(args) => return adapter::run(args),
             Self::Init(args) => args.run(app),
             Self::New(args) => args.run(app),

@@ -20,6 +20,8 @@ use self::progress::Progress;
 use super::{init, new};
 use crate::{App, machine, ui};
 
+pub const EXIT_INTERRUPTED: u8 = 130;
+
 const TICK: Duration = Duration::from_millis(500);
 /// No event says that a service has finished starting.
 const STARTING_TICK: Duration = Duration::from_millis(5);

@@ -74,7 +74,7 @@ pub struct MergeGate {
 
 impl MergeGate {
     pub fn run(self, app: &App) -> Result<()> {
-        gate::serve(&app.board()?, &machine()?, self.duration.mode(), &ServiceLog)
+        gate::serve(&app.board()?, &machine()?, self.duration.mode(), None, &ServiceLog)
     }
 }
 

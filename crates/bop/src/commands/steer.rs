@@ -25,6 +25,8 @@ fn report(app: &App, board: &Board, card: &Card, text: &str, next: Option<Servic
 }
 
 /// Let a job that is held at the gate land, at the commit that its branch is at now
+///
+/// For a job that was imported, this lets its agents and checks run. The gate's own holds still apply.
 #[derive(clap::Args)]
 pub struct Approve {
     /// The job's id
@@ -35,12 +37,16 @@ impl Approve {
     pub fn run(self, app: &App) -> Result<()> {
         let factory = app.factory()?;
         let card = gate::approve(&factory, &self.id)?;
-        let text = format!(
-            "Approved {} at {}.",
-            card.job(),
-            short(card.meta.approved_commit.as_deref().unwrap_or_default())
-        );
-        report(app, &factory.board, &card, &text, Some(Service::MergeGate))
+        let (job, id) = (card.job(), ui::typed(card.job()));
+        let (text, next) = match (&card.meta.approved_commit, card.state) {
+            (Some(commit), _) => (format!("Approved {job} at {}.", short(commit)), Some(Service::MergeGate)),
+            (None, State::Failed) => {
+                (format!("Approved {job}, which had failed.\nNext: bop retry {id}"), None)
+            }
+            (None, State::Done) => (format!("Approved {job} for the gate."), Some(Service::MergeGate)),
+            (None, _) => (format!("Approved {job} to run."), Some(Service::Dispatcher)),
+        };
+        report(app, &factory.board, &card, &text, next)
     }
 }
 

@@ -8,6 +8,7 @@ mod crashes;
 mod dispatch;
 mod files;
 mod gate;
+mod land;
 mod processes;
 mod promises;
 mod providers;

@@ -162,3 +162,19 @@ fn a_new_card_shares_its_templates_blocks_on_xfs() {
         world.spawn(world.command("unshare").args(["--mount", "sh", "-ec", script, BOP])).finish().ok();
     assert!(extents.lines().any(|line| line.contains("last,") && line.contains("shared")), "{extents}");
 }
+
+#[test]
+fn a_jj_bookmark_lands_by_hand_unless_it_has_conflicts() {
+    for init in &JJ_INITS[..2] {
+        let world = jj_world(init);
+        world.sh("echo mine > a; jj commit -m Mine; jj bookmark create mine -r @-
+            jj new main; echo other > a; jj commit -m Other; jj bookmark create other -r @-; jj new main");
+        world.ok(&["land", "mine"]);
+        assert_eq!(
+            world.sh("cat a; jj log --no-graph -r 'main | mine' -T 'description.first_line()'"),
+            "mine\nMineMine"
+        );
+        world.sh("jj rebase -r other -d main");
+        assert_has(&world.fails(&["land", "other"]), &["other has conflicts"]);
+    }
+}

@@ -20,6 +20,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
+use super::EXIT_INTERRUPTED;
 use crate::commands::status::{advice_on_failure, section};
 use crate::overview::{self, Row};
 use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
@@ -27,7 +28,6 @@ use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 /// A busy board changes faster than anyone reads.
 const REFRESH: Duration = Duration::from_millis(100);
 const MAX_AGENTS_SHOWN: usize = 12;
-const EXIT_INTERRUPTED: u8 = 130;
 
 #[derive(Serialize)]
 struct Landed {

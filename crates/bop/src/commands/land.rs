@@ -1,0 +1,124 @@
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bop_core::board::card::Card;
+use bop_core::board::service::{Mode, Service};
+use bop_core::board::watch::Watch;
+use bop_core::board::{Board, State, by_hand, job, trouble};
+use bop_core::factory::Log;
+use bop_core::gate;
+use bop_core::repo::git::short;
+use serde_json::json;
+
+use super::run::EXIT_INTERRUPTED;
+use crate::ui::{self, GREEN, RED, YELLOW, paint};
+use crate::{App, machine};
+
+/// No event says that a gate was killed.
+const TICK: Duration = Duration::from_millis(500);
+
+/// Take a branch or bookmark of your own through the merge gate
+///
+/// It is tested on top of the target and lands as one commit. No agent is started, and your branch stays as it
+/// is. Exits with 0 only if it has landed.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A local git branch, or a Jujutsu bookmark
+    branch: String,
+    /// The commit's message [default: made from the branch's commits]
+    #[arg(short, long, value_name = "TEXT")]
+    message: Option<String>,
+    /// A shell command that must pass too; may be repeated
+    #[arg(long, value_name = "CMD")]
+    check: Vec<String>,
+}
+
+/// The outcome is reported at the end, so of the gate's own account only the warnings are wanted.
+struct Warnings;
+
+impl Log for Warnings {
+    fn info(&self, _: &str) {}
+
+    fn warn(&self, line: &str) {
+        ui::complain("warning", line);
+    }
+}
+
+impl Args {
+    pub fn run(self, app: &App) -> Result<ExitCode> {
+        ensure!(
+            self.message.as_ref().is_none_or(|message| !message.trim().is_empty()),
+            "the message is empty; write one, or leave --message out"
+        );
+        let factory = app.factory()?;
+        let (board, target) = (&factory.board, &factory.repo.target);
+        let id = by_hand::hand_in(&factory, &self.branch, self.message.as_deref(), &self.check)?.id;
+        if !app.json {
+            ui::say(ui::clean(&format!("Testing {} on top of {target}, as the card {id}.", self.branch)))?;
+        }
+        let card = see_through(board, &id)?;
+        let (reason, typed) = (verdict(board, &card), ui::typed(&self.branch));
+        let (code, style, text) = match (card.state, &card.meta.landed_commit, &reason) {
+            (State::Merged, commit, _) => {
+                let note = if card.meta.unchecked { ", unchecked: it had no checks" } else { "" };
+                (0, GREEN, format!("Landed as {}{note}.", commit.as_deref().map_or("no commit", short)))
+            }
+            (State::Failed, _, Some(reason)) => {
+                (1, RED, format!("Not landed: {reason}\nMend the branch, then: bop land {typed}"))
+            }
+            (_, _, reason) => (
+                if reason.is_some() { 1 } else { EXIT_INTERRUPTED },
+                YELLOW,
+                format!(
+                    "Not landed: {}\nIt waits at the gate. `bop land {typed}` goes on, and `bop kill {id}` withdraws it.",
+                    reason.as_deref().unwrap_or("stopped")
+                ),
+            ),
+        };
+        if app.json {
+            let commit = &card.meta.landed_commit;
+            ui::json(&json!({ "id": id, "state": card.state, "reason": reason, "landed_commit": commit }))?;
+        } else {
+            let findings = (card.state == State::Failed && card.meta.rejected).then(|| job::findings(&card));
+            // The first line is the reason.
+            let details = findings.transpose()?.unwrap_or_default();
+            details
+                .lines()
+                .skip(2)
+                .filter(|line| !line.starts_with("```"))
+                .try_for_each(|line| ui::say(ui::clean(line)))?;
+            ui::say(paint(style, &text))?;
+        }
+        Ok(code.into())
+    }
+}
+
+/// Why the gate has turned the card away or holds it.
+fn verdict(board: &Board, card: &Card) -> Option<String> {
+    let failure =
+        || (card.state == State::Failed).then(|| card.meta.failure_reason.clone().unwrap_or_default());
+    card.problem
+        .clone()
+        .or_else(failure)
+        .or(card.meta.hold_reason.clone())
+        .or_else(|| trouble::of(board, card))
+}
+
+/// Waits for the gate's word on the card, or for a signal. Whenever no gate is running, this process is it.
+fn see_through(board: &Board, id: &str) -> Result<Card> {
+    let mut watch = Watch::start(board)?;
+    loop {
+        let card = job::live_card(board, id)?;
+        if card.state == State::Merged || verdict(board, &card).is_some() || watch.stopping {
+            return Ok(card);
+        }
+        if Service::MergeGate.owner(board)?.is_none()
+            && let Err(error) = gate::serve(board, &machine()?, Mode::Once, Some(id), &Warnings)
+        {
+            // Another gate may have been quicker to the lock.
+            ensure!(Service::MergeGate.owner(board)?.is_some(), error);
+        }
+        watch.wait(Some(TICK))?;
+    }
+}
