@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+use bop_core::board::index::Index;
 use bop_core::board::service::Service;
 use bop_core::board::watch::Watch;
 use bop_core::board::{Board, State};
@@ -34,6 +35,10 @@ impl Live {
         let mut live = Self { watch: Watch::start(board)?, digest: 0 };
         live.digest = live.look()?;
         Ok(live)
+    }
+
+    pub fn index(&self) -> &Index {
+        &self.watch.index
     }
 
     pub fn wait(&mut self, patience: Option<Duration>) -> Result<Wake> {

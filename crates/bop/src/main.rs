@@ -3,6 +3,7 @@
 mod adapter;
 mod collector;
 mod commands;
+mod desktop;
 mod live;
 mod log;
 mod overview;

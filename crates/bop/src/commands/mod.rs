@@ -5,6 +5,7 @@ mod diff;
 mod doctor;
 mod events;
 mod gantt;
+mod icons;
 mod import;
 mod init;
 pub mod inspect;
@@ -47,6 +48,7 @@ pub enum Command {
     Land(land::Args),
     Poker(poker::Args),
     Doctor(doctor::Args),
+    Icons(icons::Args),
     Dispatcher(service::Dispatcher),
     MergeGate(service::MergeGate),
     Adapter(adapter::Args),
@@ -79,6 +81,7 @@ impl Command {
             Self::Approve(args) => args.run(app),
             Self::Retry(args) => args.run(app),
             Self::Kill(args) => args.run(app),
+            Self::Icons(args) => args.run(app),
             Self::Dispatcher(args) => args.run(app),
             Self::MergeGate(args) => args.run(app),
             Self::Runner => service::runner(),

@@ -11,6 +11,7 @@ use dialoguer::console::Term;
 use serde_json::json;
 
 use crate::App;
+use crate::desktop::icons;
 use crate::ui::{self, BOLD, DIM, PLAIN, YELLOW};
 
 /// Estimate a card together, with sealed playing cards
@@ -71,7 +72,12 @@ impl Args {
             }
             Step::Reveal { id } => return show_estimates(app, &poker::reveal(&board, &id)?),
             Step::Consensus { id, glyph } => {
-                (poker::consensus(&board, &id, glyph)?, format!("{id} is {glyph} {}.", meaning(glyph)))
+                let card = poker::consensus(&board, &id, glyph)?;
+                // The round has ended whatever becomes of the picture.
+                if let Err(error) = icons::refresh(&board, &card) {
+                    ui::complain("warning", &format!("{error:#}; `bop icons --once` draws the thumbnail"));
+                }
+                (card, format!("{id} is {glyph} {}.", meaning(glyph)))
             }
         };
         if !app.json {

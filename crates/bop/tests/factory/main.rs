@@ -8,6 +8,7 @@ mod crashes;
 mod dispatch;
 mod files;
 mod gate;
+mod icons;
 mod land;
 mod processes;
 mod promises;
