@@ -4,6 +4,8 @@ mod adapter;
 mod collector;
 mod commands;
 mod desktop;
+#[cfg(test)]
+mod generated;
 mod live;
 mod log;
 mod overview;
@@ -80,6 +82,7 @@ fn machine() -> Result<Machine> {
 fn main() -> ExitCode {
     // Reads FAILPOINTS in a test build, and does nothing in any other.
     let _crash_points = fail::has_failpoints().then(fail::FailScenario::setup);
+    commands::completions::answer_if_asked();
     let Cli { command, app } = Cli::parse();
     if collector::url().is_some() {
         lineage::ON_APPEND.get_or_init(|| collector::send_in_background);

@@ -38,10 +38,11 @@ fn built_in(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> 
 impl Board {
     /// Writes every default that is not there yet, with `config` as the settings. Returns what it wrote.
     pub fn init(dir: &Path, config: &str) -> Result<(Self, Vec<PathBuf>)> {
+        fs_err::create_dir_all(dir)?;
+        let board = Self::at(dir)?;
         for folder in State::ALL.map(State::name).iter().chain(&["memory"]) {
             fs_err::create_dir_all(dir.join(folder))?;
         }
-        let board = Self::at(dir)?;
         let mut files = vec![
             (".gitignore".to_owned(), shipped!("gitignore")),
             ("config.toml".to_owned(), config),
@@ -92,12 +93,17 @@ impl Board {
         if let Some(meta) = built_in(&TEMPLATES, name) {
             return Ok(Template::of_meta(meta));
         }
+        let known = Vec::from_iter(self.template_names()?).join(", ");
+        anyhow::bail!("unknown template {name:?}; choose from {known}")
+    }
+
+    pub fn template_names(&self) -> Result<BTreeSet<String>> {
         let mut known = BTreeSet::from(TEMPLATES.map(|(name, _)| name.to_owned()));
         for dir in disk::entries(&self.dir.join("templates"))?.iter().filter(|dir| dir.is_dir()) {
             let name = dir.file_name().unwrap_or_default().to_string_lossy();
             known.insert(names::id_of_folder(&name).unwrap_or(&name).to_owned());
         }
-        anyhow::bail!("unknown template {name:?}; choose from {}", Vec::from_iter(known).join(", "))
+        Ok(known)
     }
 
     /// The specs that templates come with. A card that still has one of them has no task.

@@ -24,15 +24,17 @@ use serde::{Deserialize, Serialize};
 use self::card::Card;
 use crate::disk::{self, Durability, MIB};
 use crate::format::config::{Config, Providers};
-use crate::format::{meta, names};
+use crate::format::{self, meta, names};
 
 pub const FOLDER: &str = ".cards";
 
 /// How many cards of a state are read in search of one whose folder has been renamed.
 const MAX_SEARCHED: usize = 100;
 
-/// Folders of the board that are not teams.
-const RESERVED: [&str; 3] = ["stages", "templates", "memory"];
+const VERSION_FILE: &str = "format_version";
+
+/// Names on the board that are not teams.
+const RESERVED: [&str; 4] = ["stages", "templates", "memory", VERSION_FILE];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -81,6 +83,13 @@ pub struct Settings {
 impl Board {
     pub fn at(dir: &Path) -> Result<Self> {
         ensure!(dir.is_dir(), "there is no board at {}; run `bop init` to make one", dir.display());
+        let path = dir.join(VERSION_FILE);
+        if let Some(text) = disk::read_text(&path, MIB)? {
+            let version = text.trim().parse().ok().context("it must hold a whole number; correct it");
+            version
+                .and_then(|version| format::check_version("board", version))
+                .with_context(|| path.display().to_string())?;
+        }
         Ok(Self { dir: fs_err::canonicalize(dir)? })
     }
 

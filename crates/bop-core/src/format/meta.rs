@@ -5,26 +5,33 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use jiff::{Timestamp, civil, tz::TimeZone};
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema};
 use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::glyph::Glyph;
 use super::report::REVIEW_STAGE;
-use super::{names, patch};
+use super::{VERSION, check_version, names, patch};
 
-pub const FORMAT_VERSION: u64 = 1;
 pub const MAX_BYTES: u64 = crate::disk::MIB;
+const MAX_STAGES: usize = 100;
 
 /// The stage that writes the code, and the one that a card without a stage is in.
 pub const IMPLEMENT_STAGE: &str = "implement";
 
 /// Every field is optional. `docs/format.md` says what each means.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(title = "meta.json, in version 1 of the board format")]
 pub struct Meta {
+    #[schemars(range(max = VERSION))]
+    pub format_version: Option<u64>,
     pub id: Option<String>,
     #[serde(deserialize_with = "typed_time")]
+    #[schemars(with = "String")]
     pub created: Option<Timestamp>,
     pub title: Option<String>,
     pub description: Option<String>,
@@ -38,12 +45,14 @@ pub struct Meta {
     pub poker_round: Option<String>,
 
     pub stage: Option<String>,
+    #[schemars(length(max = MAX_STAGES), extend("uniqueItems" = true))]
     pub stage_chain: Vec<String>,
     pub stage_models: BTreeMap<String, String>,
     pub stage_providers: BTreeMap<String, String>,
     pub stage_budgets: BTreeMap<String, u64>,
     pub stages: IndexMap<String, Stage>,
     pub provider_chain: Vec<String>,
+    #[schemars(range(min = 1))]
     pub timeout_seconds: Option<u64>,
     pub depends_on: Vec<String>,
     pub max_reworks: u32,
@@ -86,7 +95,7 @@ pub struct Meta {
     pub zellij_pane: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a name, or an object with a `name`")]
 pub enum Label {
     Kinded { name: String, kind: Option<String> },
@@ -100,7 +109,7 @@ impl Label {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Subtask {
     pub id: Option<Value>,
@@ -108,8 +117,9 @@ pub struct Subtask {
     pub done: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Stage {
+    #[schemars(with = "Option<String>")]
     pub status: Option<StageStatus>,
 }
 
@@ -125,7 +135,7 @@ pub enum StageStatus {
     Unknown,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Run {
     pub run_id: String,
@@ -133,10 +143,13 @@ pub struct Run {
     pub provider: String,
     pub model: Option<String>,
     #[serde(deserialize_with = "typed_time")]
+    #[schemars(with = "String")]
     pub started_at: Option<Timestamp>,
     #[serde(deserialize_with = "typed_time")]
+    #[schemars(with = "String")]
     pub ended_at: Option<Timestamp>,
     /// Absent while the run goes on.
+    #[schemars(with = "String")]
     pub outcome: Option<Outcome>,
     pub reason: Option<String>,
     pub prompt_tokens: Option<u64>,
@@ -190,15 +203,39 @@ fn plain_object(text: &str) -> Result<Value> {
     Ok(value)
 }
 
+/// Makes a schema say what [`from_json`] does: any key that may be absent may be `null`.
+fn allow_null(schema: &mut Schema) {
+    let required = schema.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
+    let add_null = |field: &mut Value| {
+        if let Some(kind) = field.get_mut("type").filter(|kind| kind.is_string()) {
+            *kind = json!([kind.take(), "null"]);
+        }
+    };
+    schema.get_mut("additionalProperties").into_iter().for_each(add_null);
+    let fields = schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
+    fields.filter(|(name, _)| !required.contains(&json!(name))).for_each(|(_, field)| add_null(field));
+}
+
 impl Meta {
+    /// The JSON Schema, which accepts whatever [`Self::parse`] does.
+    pub fn schema() -> Schema {
+        // These would give Rust's own types and empty values, which are no part of the format.
+        let drop_hints = |schema: &mut Schema| {
+            schema.remove("format");
+            schema.remove("default");
+        };
+        SchemaSettings::draft2020_12()
+            .with(|settings| settings.inline_subschemas = true)
+            .with_transform(RecursiveTransform(allow_null))
+            .with_transform(RecursiveTransform(drop_hints))
+            .into_generator()
+            .into_root_schema_for::<Self>()
+    }
+
     pub fn parse(text: &str) -> Result<Self> {
         let value = plain_object(text)?;
         if let Some(version) = value.get("format_version") {
-            let version = version.as_u64().context("format_version: expected a whole number")?;
-            ensure!(
-                version <= FORMAT_VERSION,
-                "the card has format_version {version}, and this bop reads up to {FORMAT_VERSION}; upgrade bop"
-            );
+            check_version("card", version.as_u64().context("format_version: expected a whole number")?)?;
         }
         // Unknown fields are kept, but one of these that is misspelt would silently guard nothing.
         for (field, slips) in [("acceptance_criteria", 2), ("decision_required", 2), ("depends_on", 1)] {
@@ -223,7 +260,7 @@ impl Meta {
             .try_for_each(|stage| names::check("stage", stage, names::MAX_NAME))?;
         for (at, stage) in meta.stage_chain.iter().enumerate() {
             ensure!(!meta.stage_chain[..at].contains(stage), "stage_chain: {stage:?} comes twice");
-            ensure!(at < 100, "stage_chain: more than 100 stages");
+            ensure!(at < MAX_STAGES, "stage_chain: more than {MAX_STAGES} stages");
         }
         ensure!(meta.timeout_seconds != Some(0), "timeout_seconds: must be 1 or more");
         Ok(meta)

@@ -13,6 +13,18 @@ use jiff::civil::Date;
 use jiff::tz::{Offset, TimeZone};
 use jiff::{SignedDuration, Timestamp, Unit};
 
+/// The newest version of the format that this bop reads, and the one that it writes.
+pub const VERSION: u64 = 1;
+
+/// Refuses a card or a board, as `kind` says, that this bop might misread.
+pub fn check_version(kind: &str, version: u64) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        version <= VERSION,
+        "the {kind} has format_version {version}, and this bop reads up to {VERSION}; upgrade bop"
+    );
+    Ok(())
+}
+
 /// The time, to the precision that bop stores.
 pub fn now() -> Timestamp {
     Timestamp::now().round(Unit::Microsecond).expect("the present is in range")

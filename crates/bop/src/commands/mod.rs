@@ -1,5 +1,6 @@
 //! The commands. Each has an `Args`, whose doc comment is its help, and a `run`.
 
+pub mod completions;
 mod demo;
 mod diff;
 mod doctor;
@@ -12,9 +13,11 @@ pub mod inspect;
 mod land;
 mod list;
 mod logs;
+mod man;
 pub mod new;
 mod poker;
 mod run;
+mod schema;
 mod serve;
 mod service;
 pub mod status;
@@ -52,6 +55,9 @@ pub enum Command {
     Dispatcher(service::Dispatcher),
     MergeGate(service::MergeGate),
     Adapter(adapter::Args),
+    Schema(schema::Args),
+    Completions(completions::Args),
+    Man(man::Args),
     /// Sees one run through. The dispatcher starts it
     #[command(hide = true)]
     Runner,
@@ -84,6 +90,9 @@ impl Command {
             Self::Icons(args) => args.run(app),
             Self::Dispatcher(args) => args.run(app),
             Self::MergeGate(args) => args.run(app),
+            Self::Schema(args) => args.run(),
+            Self::Completions(args) => args.run(),
+            Self::Man(args) => args.run(app),
             Self::Runner => service::runner(),
         }
         .map(|()| ExitCode::SUCCESS)

@@ -27,9 +27,13 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Step {
     /// Start a round. The card is not dispatched until it ends
-    Open { id: String },
+    Open {
+        /// The job's id
+        id: String,
+    },
     /// Lay an estimate face down
     Submit {
+        /// The job's id
         id: String,
         /// A playing card, such as QH, 10S, 🂽 or joker [default: pick one]
         #[arg(long, value_name = "CARD")]
@@ -39,9 +43,13 @@ enum Step {
         name: Option<String>,
     },
     /// Turn the estimates over, and show their spread
-    Reveal { id: String },
+    Reveal {
+        /// The job's id
+        id: String,
+    },
     /// End the round with the card that you agree on
     Consensus {
+        /// The job's id
         id: String,
         /// A playing card, such as QH, 10S or 🂽
         #[arg(long, value_name = "CARD")]
