@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the versions of Jujutsu and Zellij that the second suite runs, and links them into the bin/ folder
+# Installs the versions of the programs that .ci/run and the second suite use, and links them into the bin/ folder
 # that install-agents.sh fills. Needs micromamba.
 set -eu
 
@@ -20,4 +20,7 @@ pin() {
 
 pin jj jujutsu 0.40.0
 pin zellij zellij 0.43.1
+pin actionlint actionlint 1.7.12
+pin fish fish 4.6.0
+pin zsh zsh 5.9
 echo "$tools/bin"

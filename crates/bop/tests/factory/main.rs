@@ -7,6 +7,7 @@ mod commands;
 mod crashes;
 mod dispatch;
 mod files;
+mod format;
 mod gate;
 mod icons;
 mod land;

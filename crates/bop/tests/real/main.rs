@@ -15,5 +15,6 @@ mod lineage;
 mod promises;
 mod repositories;
 mod stand_in;
+mod worker;
 #[path = "../factory/world.rs"]
 mod world;

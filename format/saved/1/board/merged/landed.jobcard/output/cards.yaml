@@ -1,0 +1,1 @@
+[{id: follow-up, spec: Follow up., depends_on: [held]}]
