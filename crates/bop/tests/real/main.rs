@@ -5,12 +5,14 @@ mod adapters;
 #[path = "../adapters/bench.rs"]
 mod bench;
 mod browser;
+mod completions;
 mod confinement;
 mod corpus;
 mod disks;
 mod flow;
 
 mod lineage;
+mod manual;
 #[path = "../factory/promises.rs"]
 mod promises;
 mod repositories;
