@@ -21,14 +21,13 @@ try() (
     [ "$(ls "$bin")" = bop ]
     mkdir -p "$scratch/$1/home/project"
     cd "$scratch/$1/home/project"
-    env -i HOME="$scratch/$1/home" PATH="$bin:$(dirname "$(command -v git)"):/usr/bin:/bin" sh -eux <<'END'
-bop --version
-bop demo > /dev/null
-git init -q -b main
-git -c user.name=Tester -c user.email=tester@example.com commit -q --allow-empty -m Start
-bop run --provider mock --check 'test -s mock-greet.txt' greet
-git cat-file -e main:mock-greet.txt
-END
+    env -i HOME="$scratch/$1/home" PATH="$bin:$(dirname "$(command -v git)"):/usr/bin:/bin" sh -euxc '
+        bop --version
+        bop demo > /dev/null
+        git init -q -b main
+        git -c user.name=Tester -c user.email=tester@example.com commit -q --allow-empty -m Start
+        bop run --provider mock --check "test -s mock-greet.txt" greet
+        git cat-file -e main:mock-greet.txt'
 )
 
 cargo package --quiet --locked --workspace --allow-dirty --no-verify --target-dir "$scratch"

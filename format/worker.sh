@@ -23,8 +23,12 @@ ours='select((.format_version // 1) == 1 and (.stage // .stage_chain[0] // "impl
         and .stage_providers.implement == "shell" and (.depends_on | length) == 0
         and .poker_round == null and (.quarantined | not))
     | .worktree_branch // "job/\(.job // .id // ($name | sub("^[🂠-🃵]-"; "") | rtrimstr(".jobcard")))"'
+has_task() {
+    for template in "$board"/templates/*/spec.md; do ! cmp -s spec.md "$template" || return 1; done
+    grep -qs '[^[:space:]]' spec.md
+}
 claim() {
-    cd "$board/pending/$name" 2> /dev/null && lock pending && [ -s spec.md ] &&
+    cd "$board/pending/$name" 2> /dev/null && lock pending && has_task &&
         branch=$(jq -er --arg name "$name" "$ours" meta.json) && [ "$branch" != "$target" ] &&
         mkdir -p logs output && exec 9< logs && flock 9 && rm -f logs/kill output/run.json output/result.md &&
         beat && echo $$ > logs/pid && move pending running

@@ -9,6 +9,10 @@ use crate::world::{Running, World, assert_has, source_path};
 const AGENT: &str =
     r#"read -r _ job; job=${job%.}; echo "$job" >> "$SHARED/shell-runs"; echo shell >> "$job.txt""#;
 
+fn one_card(world: &World, agent: &str) -> Running {
+    world.spawn(world.command("sh").arg(source_path("format/worker.sh")).args(["main", "sh", "-c", agent]))
+}
+
 /// Takes cards for as long as the test lasts.
 fn start_worker(world: &World, agent: &str) -> Running {
     let again = r#"while sh "$@" || [ $? = 3 ]; do sleep 0.02; done"#;
@@ -36,6 +40,28 @@ fn a_workers_card_is_reviewed_sent_back_and_landed_by_bop() {
 }
 
 #[test]
+fn the_worker_takes_only_cards_that_are_ready_and_fails_one_whose_agent_fails() {
+    let world = World::new();
+    let unready = [
+        ("estimated", "poker_round", json!("open")),
+        ("dependant", "depends_on", json!(["blank"])),
+        ("newer", "format_version", json!(2)),
+        ("imported", "quarantined", json!(true)),
+        ("blank", "title", json!(null)),
+    ];
+    for (id, field, value) in &unready {
+        world.card(id, json!({ "stage_providers": { "implement": "shell" }, *field: value }));
+    }
+    world.sh("cp .cards/templates/full.jobcard/spec.md .cards/pending/blank.jobcard");
+    world.card("ready", json!({ "stage_providers": { "implement": "shell" } }));
+    let codes = [(); 2].map(|()| one_card(&world, "echo half > half.txt; exit 1").finish().status.code());
+    assert_eq!(codes, [Some(0), Some(3)]);
+    world.expect("ready", "failed");
+    assert_eq!(world.git(&["show", "job/ready:half.txt"]), "half");
+    unready.iter().for_each(|(id, ..)| world.expect(id, "pending"));
+}
+
+#[test]
 fn workers_that_race_bop_for_cards_run_each_once() {
     let world = World::new();
     // Neither side finishes before the other has a card.
@@ -58,11 +84,7 @@ fn bop_honours_a_workers_lease_kills_its_run_and_reaps_it_when_it_dies() {
     let world = World::new();
     let _services = start_services(&world);
     let agent = format!(r#"{AGENT}; until [ -e "$SHARED/end" ] || [ ! -d "$SHARED" ]; do sleep 0.02; done"#);
-    let start = || {
-        world.spawn(
-            world.command("sh").arg(source_path("format/worker.sh")).args(["main", "sh", "-c", &agent]),
-        )
-    };
+    let start = || one_card(&world, &agent);
     world.card("slow", json!({ "stage_providers": { "implement": "shell" } }));
     let worker = start();
     world.wait_for_signal("shell-runs");
