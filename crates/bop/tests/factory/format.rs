@@ -124,6 +124,9 @@ fn every_command_refuses_a_newer_board_and_leaves_it_untouched() {
     let before = snapshot(&world.repo);
     let mut lines = command_lines(&world, &[]);
     lines.retain(|line| !NEED_NO_BOARD.contains(&line[0].as_str()));
+    for line in lines.iter_mut().filter(|line| line[0] == "open") {
+        *line = vec!["open".into(), "bop://card/QH/logs".into()];
+    }
     lines.push(vec!["run".into(), "a goal".into()]);
     assert!(lines.len() > 20, "{lines:?}");
     for line in &lines {
