@@ -4,13 +4,14 @@ use std::fs::{File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{CWD, OFlags, RenameFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::process::crash_point;
+use crate::process::{self, crash_point};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -198,16 +199,45 @@ pub fn clone_tree(from: &Path, to: &Path, durability: Durability) -> Result<()> 
     if kind.is_symlink() {
         return Ok(fs_err::os::unix::fs::symlink(fs_err::read_link(from)?, to)?);
     }
-    if kind.is_dir() {
+    if cfg!(target_os = "macos") {
+        clone_on_mac(from, to)?;
+    } else if kind.is_dir() {
         fs_err::create_dir_all(to)?;
         for entry in entries(from)? {
-            clone_tree(&entry, &to.join(entry.strip_prefix(from)?), durability)?;
+            clone_tree(&entry, &to.join(entry.strip_prefix(from)?), Durability::Volatile)?;
         }
     } else {
         reflink_copy::reflink_or_copy(from, to)
             .with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
     }
-    if durability == Durability::Synced { sync(to) } else { Ok(()) }
+    if durability == Durability::Synced { sync_tree(to) } else { Ok(()) }
+}
+
+/// `clonefile` takes a whole folder, within one APFS volume. Like `ditto`, it keeps attributes and compression.
+fn clone_on_mac(from: &Path, to: &Path) -> Result<()> {
+    if reflink_copy::reflink(from, to).is_ok() {
+        return Ok(());
+    }
+    let mut ditto = process::command("/usr/bin/ditto");
+    let copied = process::capture(ditto.arg(from).arg(to), &[], Duration::from_secs(3600))?;
+    let copied = copied.with_context(|| format!("copying {} takes too long", from.display()))?;
+    let complaint = String::from_utf8_lossy(&copied.stderr);
+    ensure!(
+        copied.status.success(),
+        "cannot copy {} to {}: {}",
+        from.display(),
+        to.display(),
+        complaint.trim()
+    );
+    Ok(())
+}
+
+fn sync_tree(path: &Path) -> Result<()> {
+    if path.is_symlink() {
+        return Ok(());
+    }
+    entries(path)?.iter().try_for_each(|entry| sync_tree(entry))?;
+    sync(path)
 }
 
 fn folder_of(path: &Path) -> &Path {

@@ -2,12 +2,14 @@
 //!
 //! Every child leads a process group and has no terminal, so it cannot prompt and Ctrl-C does not cut it
 //! short. Descendants are found in two ways: by ancestry while their supervisor lives, and by a *mark*, a
-//! variable in their environment, after it has died.
+//! variable in their environment, after it has died. macOS hides the environment of Apple's own programs, such as
+//! the shell, so there a tree's process group counts too.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -23,6 +25,8 @@ use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, Upda
 /// How long a process has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(10);
+
+const IS_MAC: bool = cfg!(target_os = "macos");
 
 static OWN_MARK: OnceLock<String> = OnceLock::new();
 /// Children that this process keeps on purpose, which ending a [`Tree`] must spare.
@@ -134,6 +138,12 @@ impl Drop for Helper {
     }
 }
 
+/// Kills a process group if this process dies, which closes the helper's input.
+fn sentry(group: Pid) -> Result<Helper> {
+    let script = format!("read -r _; kill -s KILL -- -{}", group.as_raw_pid());
+    Helper::spawn(command("/bin/sh").args(["-c", &script]).stdin(Stdio::piped()))
+}
+
 /// A command and everything that it starts. A process supervises one tree at a time.
 pub struct Tree {
     root: Pid,
@@ -141,6 +151,7 @@ pub struct Tree {
     exit: Receiver<std::io::Result<ExitStatus>>,
     exited: bool,
     own_namespace: bool,
+    _sentry: Option<Helper>,
 }
 
 impl Tree {
@@ -152,7 +163,8 @@ impl Tree {
         let root = Pid::from_child(&child);
         let (sender, exit) = mpsc::channel();
         thread::spawn(move || sender.send(child.wait()));
-        Ok(Self { root, mark, exit, exited: false, own_namespace })
+        let _sentry = IS_MAC.then(|| sentry(root)).transpose()?;
+        Ok(Self { root, mark, exit, exited: false, own_namespace, _sentry })
     }
 
     /// The command's status, if it exits within `patience`. It is returned once.
@@ -198,6 +210,7 @@ impl Tree {
             let last = self.own_namespace.then_some(self.root);
             end_all(last, |process| {
                 process.environ().contains(&mark)
+                    || (IS_MAC && group_of(process) == Some(self.root))
                     || (process.parent() == Some(me) && !helpers().contains(&process.pid().as_u32()))
             })?;
         }
@@ -209,7 +222,7 @@ impl Tree {
             && !matches!(rustix::process::waitpgid(self.root, WaitOptions::empty()), Err(Errno::CHILD))
         {
         }
-        if !self.own_namespace {
+        if !self.own_namespace && !IS_MAC {
             reap_adopted(self.root)?;
         }
         adopt_orphans(false)
@@ -286,7 +299,13 @@ fn processes(which: ProcessesToUpdate, environment: UpdateKind) -> System {
 }
 
 fn is_live(process: &sysinfo::Process) -> bool {
-    !matches!(process.status(), ProcessStatus::Zombie | ProcessStatus::Dead)
+    // On macOS, sysinfo calls a process dead while it waits for the disk.
+    process.status() != ProcessStatus::Zombie && (IS_MAC || process.status() != ProcessStatus::Dead)
+}
+
+/// The kernel is among macOS's processes, with pid 0 and no group.
+fn group_of(process: &sysinfo::Process) -> Option<Pid> {
+    rustix::process::getpgid(Some(Pid::from_raw(process.pid().as_u32() as i32)?)).ok()
 }
 
 fn pid_of(process: &sysinfo::Process) -> Pid {
@@ -296,6 +315,8 @@ fn pid_of(process: &sysinfo::Process) -> Pid {
 fn unless_gone(signalled: rustix::io::Result<()>) -> Result<()> {
     match signalled {
         Err(Errno::SRCH) => Ok(()),
+        // What macOS says of a group that has only zombies left.
+        Err(Errno::PERM) if IS_MAC => Ok(()),
         other => other.context("cannot signal a process"),
     }
 }
@@ -339,6 +360,26 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// The program that a script's `#!` line names, if `search_path` lacks it. Every run of the script would fail.
+pub fn missing_interpreter(script: &Path, search_path: Option<&OsString>) -> Option<String> {
+    let mut start = Vec::new();
+    std::fs::File::open(script).ok()?.take(1024).read_to_end(&mut start).ok()?;
+    let line = str::from_utf8(start.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?).ok()?;
+    let interpreter = match Vec::from_iter(line.split_whitespace())[..] {
+        [env, "-S", name, ..] | [env, name]
+            if env.ends_with("/env") && !name.starts_with('-') && !name.contains('=') =>
+        {
+            name
+        }
+        [name, ..] if name.starts_with('/') => name,
+        _ => return None,
+    };
+    // A relative folder is looked in from wherever the script will run.
+    let is_known =
+        search_path.is_some_and(|path| std::env::split_paths(path).all(|folder| folder.is_absolute()));
+    (is_known && which::which_in(interpreter, search_path, "/").is_err()).then(|| interpreter.to_owned())
+}
+
 /// Completes "the command …".
 pub fn describe(status: ExitStatus) -> String {
     match (status.code(), status.signal()) {
@@ -353,4 +394,41 @@ pub(crate) fn crash_point() {
         rustix::process::kill_process(rustix::process::getpid(), Signal::KILL)
             .expect("a process can kill itself")
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sentry_kills_its_group_when_its_input_closes_and_not_when_it_is_dropped() {
+        let mut child = spawn(command("cat").stdin(Stdio::piped())).unwrap();
+        let _input = child.stdin.take();
+        drop(sentry(Pid::from_child(&child)).unwrap());
+        assert_eq!(child.try_wait().unwrap(), None);
+        let mut orphan = sentry(Pid::from_child(&child)).unwrap();
+        drop(orphan.0.stdin.take());
+        assert_eq!(child.wait().unwrap().signal(), Some(Signal::KILL.as_raw()));
+    }
+
+    #[test]
+    fn only_an_interpreter_that_is_surely_missing_is_named() {
+        for (text, missing) in [
+            ("#!/usr/bin/env no-node\n", Some("no-node")),
+            ("#!/usr/bin/env -S no-node --flag\n", Some("no-node")),
+            ("#! /gone/python -u", Some("/gone/python")),
+            ("#!/usr/bin/env sh\n", None),
+            ("#!/usr/bin/env -S -u NAME sh\n", None),
+            ("#!/usr/bin/env -S A=b sh\n", None),
+            ("\x7fELF", None),
+        ] {
+            let script = tempfile::NamedTempFile::new().unwrap();
+            fs_err::write(script.path(), text).unwrap();
+            assert_eq!(
+                missing_interpreter(script.path(), Some(&"/bin".into())).as_deref(),
+                missing,
+                "{text}"
+            );
+        }
+    }
 }

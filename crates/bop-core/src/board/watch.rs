@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -52,6 +53,9 @@ pub struct Watch {
 
 impl Watch {
     pub fn start(board: &Board) -> Result<Self> {
+        if cfg!(target_os = "macos") {
+            allow_more_watches()?;
+        }
         let (sender, wakes) = mpsc::channel();
         let (files, stops) = (sender.clone(), sender.clone());
         // The default mask includes opens, with which a scan would wake itself.
@@ -165,6 +169,14 @@ fn classify(board: &Board, path: &Path) -> Change {
         None if parts.len() == 1 && super::check_team(&parts[0]).is_ok() && !path.is_file() => Change::Layout,
         None => Change::Other,
     }
+}
+
+/// FSEvents allows a path for every twelve files that a process may open, which by default is 21 paths.
+fn allow_more_watches() -> Result<()> {
+    const OPEN_MAX: u64 = 10_240;
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.map_or(OPEN_MAX, |maximum| maximum.min(OPEN_MAX));
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: limit.current.map(|now| now.max(wanted)), ..limit })?)
 }
 
 fn watch_folders(watcher: &mut RecommendedWatcher, board: &Board) -> Result<()> {

@@ -14,6 +14,7 @@ use crate::format::meta::Meta;
 use crate::format::report::{EXIT_LIMITED, Report};
 use crate::format::{self, local_time};
 use crate::machine::Machine;
+use crate::process;
 use crate::workspace::sandbox::Confinement;
 
 /// The built-in adapter that runs no agent and spends nothing.
@@ -61,6 +62,11 @@ impl Adapter {
         let search_path = adapter.env.get("PATH").map(Into::into).or(std::env::var_os("PATH"));
         let find =
             |program: &Path| which::which_in(program, search_path.as_ref(), &factory.repo.at.root).ok();
+        let check_interpreter =
+            |program: &Path| match process::missing_interpreter(program, search_path.as_ref()) {
+                Some(interpreter) => bail!("{name} needs `{interpreter}`, which is not there; install that"),
+                None => Ok(()),
+            };
         if let Some(command) = entry.command {
             let path = machine.resolve(&factory.repo.at.root, &command);
             let program = find(&path).or_else(|| find(&command)).with_context(|| {
@@ -71,6 +77,7 @@ impl Adapter {
                 };
                 format!("{name}'s command {} {cause}", path.display())
             })?;
+            check_interpreter(&program)?;
             adapter.program = Some(program);
             adapter.rate_limit_exit = entry.rate_limit_exit.unwrap_or(EXIT_LIMITED);
             return Ok(adapter);
@@ -79,8 +86,9 @@ impl Adapter {
             bail!("{name} is no built-in provider, and providers.json gives it no command")
         };
         if let Some(program) = builtin.program {
-            find(program.as_ref())
+            let program = find(program.as_ref())
                 .with_context(|| format!("{name} is not installed (`{program}` is not on PATH)"))?;
+            check_interpreter(&program)?;
         }
         if let (Confinement::Missing(advice), true) = (&factory.confinement, name != MOCK) {
             bail!(

@@ -19,13 +19,14 @@ use crate::machine::{AgentState, Guarded, Machine};
 use crate::process::{self, Tree};
 
 /// Under the home folder: keys, tokens, and the sockets of the programs that hold them.
-const HIDDEN: [&str; 19] = [
+const HIDDEN: [&str; 20] = [
     ".ssh",
     ".gnupg",
     ".netrc",
     ".git-credentials",
     ".git-credential-cache",
     ".cache/git/credential",
+    ".config/bop",
     ".config/git/credentials",
     ".config/gh",
     ".config/hub",
@@ -211,6 +212,7 @@ impl Workspace<'_> {
             Rule::Private,
             PRIVATE.map(PathBuf::from).into_iter().chain(env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from)),
         );
+        rules.add(Rule::Private, mac_scratch_folders());
 
         rules.add(Rule::Writable, access.writable.iter().cloned().chain([self.tree.clone()]));
         let granted: Vec<_> =
@@ -340,6 +342,7 @@ fn in_home(machine: &Machine, path: &str) -> PathBuf {
     let home = &machine.home;
     match path.split_once('/') {
         Some(("$CACHE", rest)) if cfg!(target_os = "macos") => home.join("Library/Caches").join(rest),
+        Some((".local", "share/pnpm/store")) if cfg!(target_os = "macos") => home.join("Library/pnpm/store"),
         Some(("$CACHE" | ".cache", rest)) => machine.cache.join(rest),
         Some((".cargo", rest)) => environment::cargo_home(home).join(rest),
         Some((".config", rest)) => {
@@ -347,6 +350,13 @@ fn in_home(machine: &Machine, path: &str) -> PathBuf {
         }
         _ => home.join(path),
     }
+}
+
+/// The user's temporary and cache folders, which Apple's `mktemp`, `xcrun` and compilers use whatever TMPDIR says.
+fn mac_scratch_folders() -> Vec<PathBuf> {
+    let own =
+        Some(env::temp_dir()).filter(|dir| cfg!(target_os = "macos") && dir.starts_with("/var/folders"));
+    own.into_iter().flat_map(|dir| [dir.with_file_name("C"), dir]).collect()
 }
 
 fn caches(machine: &Machine) -> Vec<PathBuf> {

@@ -101,9 +101,12 @@ impl Cli {
     /// `login` are the arguments with which it exits 0 if it is logged in, without asking a model.
     pub fn examine(&self, name: &str, login: Option<[&str; 2]>, environment: &Environment) -> Result<Health> {
         let path = environment.get("PATH").map(Into::into).or(std::env::var_os("PATH"));
-        let Ok(program) = which::which_in(name, path, "/") else {
+        let Ok(program) = which::which_in(name, path.as_ref(), "/") else {
             return Ok(Health::Absent(format!("not installed; install it with {}", self.install)));
         };
+        if let Some(interpreter) = process::missing_interpreter(&program, path.as_ref()) {
+            return Ok(Health::Absent(format!("needs `{interpreter}`, which is not there; install that")));
+        }
         let Some(login) = login else {
             return Ok(Health::Ready("installed, and only a run can test its login"));
         };
