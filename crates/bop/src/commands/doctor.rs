@@ -12,7 +12,7 @@ use bop_core::dispatch::providers::{Adapter, Rests};
 use bop_core::factory::Factory;
 use bop_core::repo;
 use bop_core::workspace::sandbox::Confinement;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::ui::{self, BOLD, DIM, GREEN, PLAIN, RED, YELLOW};
@@ -27,9 +27,9 @@ const STALE_GIT_LOCK: Duration = Duration::from_secs(60);
 #[derive(clap::Args)]
 pub struct Args {}
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Level {
+pub enum Level {
     Ok,
     /// An agent that is not there, which matters only if no other is.
     Absent,
@@ -37,24 +37,24 @@ enum Level {
     Error,
 }
 
-#[derive(Serialize)]
-struct Finding {
+#[derive(Serialize, Deserialize)]
+pub struct Finding {
     check: String,
-    level: Level,
+    pub level: Level,
     detail: String,
     fix: Option<String>,
 }
 
 impl Level {
     /// bop's messages give the cause, a semicolon, and then what to do.
-    fn of(self, check: &str, message: &str) -> Finding {
+    pub fn of(self, check: &str, message: &str) -> Finding {
         let (detail, fix) =
             message.split_once("; ").map_or((message, None), |(detail, fix)| (detail, Some(fix)));
         Finding { check: check.into(), level: self, detail: detail.into(), fix: fix.map(String::from) }
     }
 
     /// A finding of this level if `result` is an error. `fix` serves for an error that names none.
-    fn unless(self, check: &str, result: Result<String>, fix: &str) -> Finding {
+    pub fn unless(self, check: &str, result: Result<String>, fix: &str) -> Finding {
         let error = match result {
             Ok(detail) => return Level::Ok.of(check, &detail),
             Err(error) => self.of(check, &format!("{error:#}")),
@@ -70,20 +70,22 @@ impl Args {
         if app.json {
             ui::json(&json!({ "ok": errors == 0, "findings": findings }))?;
         } else {
-            let mut rows = Vec::new();
-            for Finding { check, level, detail, fix } in findings {
-                let (style, mark) = [(GREEN, "✓"), (DIM, "-"), (YELLOW, "!"), (RED, "✗")][level as usize];
-                let text = if level == Level::Absent { DIM } else { PLAIN };
-                rows.push(vec![(style, mark.into()), (BOLD, check), (text, detail)]);
-                rows.extend(
-                    fix.map(|fix| vec![(PLAIN, "".into()), (PLAIN, "".into()), (style, format!("→ {fix}"))]),
-                );
-            }
-            ui::say(ui::columns("", &rows))?;
+            print(findings)?;
         }
         anyhow::ensure!(errors == 0, "{} to fix", ui::count(errors, "problem"));
         Ok(())
     }
+}
+
+pub fn print(findings: Vec<Finding>) -> Result<()> {
+    let mut rows = Vec::new();
+    for Finding { check, level, detail, fix } in findings {
+        let (style, mark) = [(GREEN, "✓"), (DIM, "-"), (YELLOW, "!"), (RED, "✗")][level as usize];
+        let text = if level == Level::Absent { DIM } else { PLAIN };
+        rows.push(vec![(style, mark.into()), (BOLD, check), (text, detail)]);
+        rows.extend(fix.map(|fix| vec![(PLAIN, "".into()), (PLAIN, "".into()), (style, format!("→ {fix}"))]));
+    }
+    ui::say(ui::columns("", &rows))
 }
 
 fn examine(app: &App) -> Result<Vec<Finding>> {

@@ -1,25 +1,24 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
 use bop_core::board::card::Card;
 use bop_core::board::index::Index;
-use bop_core::board::{State, journal};
+use bop_core::board::{Board, State, journal};
 use bop_core::format;
 use jiff::Timestamp;
 use serde_json::json;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
+use crate::desktop::awake::Awake;
 use crate::desktop::icons::{self, Thumbnail};
 use crate::live::{Live, Wake};
 use crate::{App, overview, ui};
 
 /// How many of the jobs that merged before the start are looked at.
 const RECENT: usize = 100;
-const RETRY: Duration = Duration::from_secs(1);
+/// How long the watcher draws before it looks at the board again.
+const TURN: Duration = Duration::from_secs(1);
 
 /// Keep each card's thumbnail and folder icon in step with its state
 ///
@@ -30,6 +29,9 @@ pub struct Args {
     /// Bring them up to date, and exit
     #[arg(long)]
     once: bool,
+    /// Also keep the machine from sleeping while the factory has work
+    #[arg(long, conflicts_with = "once")]
+    keep_awake: bool,
 }
 
 impl Args {
@@ -37,29 +39,28 @@ impl Args {
         let board = app.board()?;
         let mut painter = Painter::default();
         if self.once {
-            let Tally { cards, drawn, failed, .. } = painter.catch_up(&Index::read(&board)?, &|| false)?;
+            let Tally { cards, drawn, failed, .. } =
+                painter.catch_up(&Index::read(&board)?, Duration::MAX)?;
             match app.json {
                 true => ui::json(&json!({ "cards": cards, "drawn": drawn }))?,
-                false => ui::say(format!("Drew {} of {}.", drawn, ui::count(cards, "thumbnail")))?,
+                false => ui::say(format!("Drew {drawn} of {}.", ui::count(cards, "thumbnail")))?,
             }
             ensure!(failed == 0, "{} could not be drawn", ui::count(failed, "thumbnail"));
             return Ok(());
         }
-        let mut live = Live::start(&board)?;
-        let stopping = Arc::default();
-        for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register(signal, Arc::clone(&stopping))?;
-        }
-        let mut is_behind = true;
-        loop {
-            let is_stopped = || stopping.load(Ordering::Relaxed);
-            is_behind = is_behind && painter.catch_up(live.index(), &is_stopped)?.missed > 0;
-            match live.wait(is_behind.then_some(RETRY))? {
-                Wake::Changed => is_behind = true,
-                Wake::Same => {}
-                Wake::Stop => return Ok(()),
+        let (mut live, mut awake) = (Live::start(&board)?, Awake::default());
+        let (mut wake, mut is_behind) = (Wake::Changed, false);
+        while !matches!(wake, Wake::Stop) {
+            let has_changed = matches!(wake, Wake::Changed);
+            if has_changed && self.keep_awake {
+                awake.follow(live.index());
             }
+            if has_changed || is_behind {
+                is_behind = painter.catch_up(live.index(), TURN)?.is_behind;
+            }
+            wake = live.wait(is_behind.then_some(Duration::ZERO))?;
         }
+        Ok(())
     }
 }
 
@@ -71,6 +72,8 @@ type Sight = (String, Option<SystemTime>);
 struct Painter {
     /// Each live card's id, by its folder, and how it looked when it was last drawn.
     seen: HashMap<PathBuf, (String, Option<Sight>)>,
+    /// Merged cards that have yet to be drawn, the newest last.
+    merged: Vec<Card>,
     looked: Option<Timestamp>,
 }
 
@@ -79,35 +82,49 @@ struct Tally {
     cards: usize,
     drawn: usize,
     failed: usize,
-    /// Cards that moved while they were drawn, and may be back where they were.
-    missed: usize,
+    is_behind: bool,
+}
+
+impl Tally {
+    /// Returns whether the card has been seen to. One that moved meanwhile may be back where it was.
+    fn refresh(&mut self, board: &Board, card: &Card) -> bool {
+        self.cards += 1;
+        match icons::refresh(board, card) {
+            Ok(Thumbnail::Drawn) => self.drawn += 1,
+            Ok(Thumbnail::Current) => {}
+            Ok(Thumbnail::LeftAlone) => return false,
+            Err(error) => {
+                self.failed += 1;
+                ui::complain("warning", &format!("{}: {error:#}", card.id));
+            }
+        }
+        true
+    }
 }
 
 impl Painter {
-    /// Drawing a large board takes a while, so it ends early once it `is_stopped`.
-    fn catch_up(&mut self, index: &Index, is_stopped: &dyn Fn() -> bool) -> Result<Tally> {
+    /// Draws what has changed, for about `limit` at most.
+    fn catch_up(&mut self, index: &Index, limit: Duration) -> Result<Tally> {
         let merged = self.newly_merged(index)?;
-        let mut tally = Tally::default();
-        let cards = index.all().chain(&merged).filter(|card| card.problem.is_none());
-        for card in cards.take_while(|_| !is_stopped()) {
+        self.merged.extend(merged);
+        let (mut tally, mut began) = (Tally::default(), None);
+        let mut has_time = || began.get_or_insert_with(Instant::now).elapsed() < limit;
+        // A large backlog must not hold up the cards that are on the move.
+        let cards =
+            [State::Running, State::Done, State::Failed, State::Pending].map(|state| index.cards(state));
+        for card in cards.into_iter().flatten().filter(|card| card.problem.is_none()) {
             let written = card.dir.join("spec.md").metadata().and_then(|spec| spec.modified()).ok();
             let sight = Some((card.text.clone(), written));
             let (_, seen) = self.seen.entry(card.dir.clone()).or_insert((card.id.clone(), None));
-            if std::mem::replace(seen, sight) == *seen {
-                continue;
-            }
-            tally.cards += 1;
-            match icons::refresh(&index.board, card) {
-                Ok(Thumbnail::Drawn) => tally.drawn += 1,
-                Ok(Thumbnail::Current) => {}
-                Ok(Thumbnail::LeftAlone) => (*seen, tally.missed) = (None, tally.missed + 1),
-                Err(error) => {
-                    tally.failed += 1;
-                    ui::complain("warning", &format!("{}: {error:#}", card.id));
-                }
+            if *seen != sight {
+                *seen = sight.filter(|_| has_time() && tally.refresh(&index.board, card));
+                tally.is_behind |= seen.is_none();
             }
         }
-        merged.iter().for_each(|card| _ = self.seen.remove(&card.dir));
+        while let Some(card) = self.merged.pop_if(|_| has_time()) {
+            tally.refresh(&index.board, &card);
+        }
+        tally.is_behind |= !self.merged.is_empty();
         Ok(tally)
     }
 
@@ -115,7 +132,7 @@ impl Painter {
     fn newly_merged(&mut self, index: &Index) -> Result<Vec<Card>> {
         let board = &index.board;
         let Some(since) = self.looked.replace(format::now()) else {
-            return Ok(overview::merged_jobs(board, RECENT)?.concat());
+            return Ok(overview::merged_jobs(board, RECENT)?.into_iter().rev().flatten().collect());
         };
         let gone = self.seen.extract_if(|dir, _| index.at(dir).is_none()).map(|(_, (id, ..))| id);
         let landed = journal::landings(board, since, usize::MAX)?.into_iter().map(|landing| landing.id);

@@ -5,6 +5,7 @@ mod demo;
 mod diff;
 mod doctor;
 mod events;
+mod factory;
 mod gantt;
 mod icons;
 mod import;
@@ -15,6 +16,7 @@ mod list;
 mod logs;
 mod man;
 pub mod new;
+mod open;
 mod poker;
 mod run;
 mod schema;
@@ -51,7 +53,9 @@ pub enum Command {
     Land(land::Args),
     Poker(poker::Args),
     Doctor(doctor::Args),
+    Factory(factory::Args),
     Icons(icons::Args),
+    Open(open::Args),
     Dispatcher(service::Dispatcher),
     MergeGate(service::MergeGate),
     Adapter(adapter::Args),
@@ -68,6 +72,7 @@ impl Command {
         match self {
             Self::Run(args) => return args.run(app),
             Self::Land(args) => return args.run(app),
+            Self::Open(args) => return args.run(app),
             Self::Adapter(args) => return adapter::run(args),
             Self::Init(args) => args.run(app),
             Self::New(args) => args.run(app),
@@ -87,6 +92,7 @@ impl Command {
             Self::Approve(args) => args.run(app),
             Self::Retry(args) => args.run(app),
             Self::Kill(args) => args.run(app),
+            Self::Factory(args) => args.run(app),
             Self::Icons(args) => args.run(app),
             Self::Dispatcher(args) => args.run(app),
             Self::MergeGate(args) => args.run(app),

@@ -11,11 +11,13 @@ use bop_core::format::names;
 use bop_core::process;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
-use super::{IS_MAC, run, thumbnail};
+use super::{IS_MAC, digest_of, run, thumbnail};
+use crate::web::Site;
 
 const FOLDER: &str = "QuickLook";
 const THUMBNAIL: &str = "QuickLook/Thumbnail.png";
-/// A digest of what the thumbnail shows and, once the icon is set, one of where the card then lay.
+const PREVIEW: &str = "QuickLook/Preview.html";
+/// A digest of what those two show and, once the icon is set, one of where the card then lay.
 const STAMP: &str = "QuickLook/stamp";
 /// Where KDE looks for a folder's icon.
 const KDE_SETTINGS: &str = ".directory";
@@ -28,6 +30,9 @@ function run([picture, folder]) {
   const icon = $.NSImage.alloc.initWithContentsOfFile(picture);
   if (!$.NSWorkspace.sharedWorkspace.setIconForFileOptions(icon, folder, 0)) throw new Error('refused');
 }";
+
+/// A path in a card, and its content.
+type File = (&'static str, Vec<u8>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Thumbnail {
@@ -52,9 +57,11 @@ fn update(board: &Board, card: &Card) -> Result<Thumbnail> {
         return Ok(Thumbnail::LeftAlone);
     }
     let svg = thumbnail::svg(card)?;
-    let drawn = names::digest(&svg);
+    // The preview shows more of the card than the picture does. It also says why a spec cannot be read.
+    let previewed = if IS_MAC { card.text.clone() + &card.spec().unwrap_or_default() } else { String::new() };
+    let drawn = names::digest(previewed + &svg);
     // GNOME knows an icon by the folder's path, so a move loses it.
-    let placed = format!("{drawn} {}", names::digest(card.dir.as_os_str().as_encoded_bytes()));
+    let placed = format!("{drawn} {}", digest_of(&card.dir));
     let stamp = disk::read_tail(&card.dir.join(STAMP), 0, KIB)?.unwrap_or_default();
     let is_stale = !stamp.starts_with(&drawn) || disk::size(&card.dir.join(THUMBNAIL))? == 0;
     if !is_stale && stamp == placed {
@@ -62,18 +69,16 @@ fn update(board: &Board, card: &Card) -> Result<Thumbnail> {
     }
     let age = fs_err::metadata(&card.dir)?.modified()?;
     if is_stale {
-        let (png, kde) = (thumbnail::png(&svg)?, format!("[Desktop Entry]\nIcon=./{THUMBNAIL}\n"));
-        let mut files = vec![(THUMBNAIL, png.as_slice()), (STAMP, drawn.as_bytes())];
-        files.extend(
-            (!IS_MAC && !card.dir.join(KDE_SETTINGS).exists()).then_some((KDE_SETTINGS, kde.as_bytes())),
-        );
+        let mut files = vec![(THUMBNAIL, thumbnail::png(&svg)?)];
+        files.extend(if IS_MAC { Some(preview(board, card)?) } else { kde_settings(card) });
+        files.push((STAMP, drawn.into()));
         if !write(board, card, &files)? {
             return Ok(Thumbnail::LeftAlone);
         }
     }
     // Without a desktop there is no icon to set, and the next refresh tries again.
     if set_icon(&card.dir).is_ok() {
-        write(board, card, &[(STAMP, placed.as_bytes())])?;
+        write(board, card, &[(STAMP, placed.into())])?;
     }
     // A merged card's age is its folder's.
     if card.state == State::Merged && fs_err::metadata(&card.dir)?.modified()? != age {
@@ -82,8 +87,19 @@ fn update(board: &Board, card: &Card) -> Result<Thumbnail> {
     Ok(if is_stale { Thumbnail::Drawn } else { Thumbnail::Current })
 }
 
+/// The Quick Look extension may read nothing but the card, so its page is made here.
+fn preview(board: &Board, card: &Card) -> Result<File> {
+    Ok((PREVIEW, Site::file(board).card(&card.id)?.into()))
+}
+
+/// Dolphin keeps settings of its own in the same file, so one that is there stays.
+fn kde_settings(card: &Card) -> Option<File> {
+    let settings = format!("[Desktop Entry]\nIcon=./{THUMBNAIL}\n");
+    (!card.dir.join(KDE_SETTINGS).exists()).then(|| (KDE_SETTINGS, settings.into()))
+}
+
 /// Writes files into a card, unless it has moved or changed. No folder above them is ever made.
-fn write(board: &Board, card: &Card, files: &[(&str, &[u8])]) -> Result<bool> {
+fn write(board: &Board, card: &Card, files: &[File]) -> Result<bool> {
     let Some(card) = Card::lock(board, &card.dir)?.filter(|now| now.text == card.text) else {
         return Ok(false);
     };
@@ -104,4 +120,22 @@ fn set_icon(dir: &Path) -> Result<String> {
     }
     let uri = format!("file://{}", percent_encode(picture.as_os_str().as_encoded_bytes(), ESCAPED_IN_URI));
     run(process::command("gio").arg("set").arg(dir).args(["metadata::custom-icon", &uri]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_preview_is_the_cards_page_where_the_extension_looks_for_it() {
+        let dir = tempfile::tempdir().unwrap();
+        fs_err::create_dir_all(dir.path().join("failed/a.jobcard")).unwrap();
+        fs_err::write(dir.path().join("failed/a.jobcard/meta.json"), r#"{"failure_reason": "<b>red"}"#)
+            .unwrap();
+        let board = Board::at(dir.path()).unwrap();
+        let (path, page) = preview(&board, &board.card("a").unwrap()).unwrap();
+        assert!(String::from_utf8(page).unwrap().contains("&lt;b&gt;red"));
+        let extension = concat!(env!("CARGO_MANIFEST_DIR"), "/../../macos/bop/PreviewProvider.swift");
+        assert!(fs_err::read_to_string(extension).unwrap().contains(path));
+    }
 }

@@ -50,7 +50,8 @@ fn whatever_a_card_shows_changes_its_picture_and_nothing_else_does() {
         pictures.push(picture);
     }
     world.card("a", json!({"poker_round": "open", "estimates": {"north": "🂽"}}));
-    assert_eq!(world.json(&["icons", "--once"])["drawn"], 0);
+    // A Mac's preview says who has played.
+    assert_eq!(world.json(&["icons", "--once"])["drawn"], u8::from(cfg!(target_os = "macos")));
     fs::remove_file(world.dir_of("a").join(THUMBNAIL)).unwrap();
     assert_eq!(world.json(&["icons", "--once"])["drawn"], 1);
 }

@@ -11,6 +11,7 @@ mod format;
 mod gate;
 mod icons;
 mod land;
+mod links;
 mod processes;
 mod promises;
 mod providers;

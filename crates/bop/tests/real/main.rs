@@ -8,6 +8,7 @@ mod browser;
 mod completions;
 mod confinement;
 mod corpus;
+mod desktop;
 mod disks;
 mod flow;
 
@@ -16,6 +17,7 @@ mod manual;
 #[path = "../factory/promises.rs"]
 mod promises;
 mod repositories;
+mod services;
 mod stand_in;
 mod worker;
 #[path = "../factory/world.rs"]

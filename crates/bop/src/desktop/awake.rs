@@ -1,0 +1,68 @@
+//! Keeps the machine from idle sleep while the factory has work.
+
+use std::process::{Child, Command, Stdio};
+
+use anyhow::Result;
+use bop_core::board::State;
+use bop_core::board::index::Index;
+use bop_core::board::service::Service;
+use bop_core::factory::Factory;
+use bop_core::process;
+
+use super::{IS_MAC, run};
+use crate::{machine, ui};
+
+/// Holds a `cat` that reads from this process, so that the machine is let go however this process ends.
+#[derive(Default)]
+pub struct Awake(Option<Child>);
+
+impl Awake {
+    pub fn follow(&mut self, index: &Index) {
+        if let Err(error) = has_work(index).and_then(|has_work| self.set(has_work)) {
+            ui::complain("warning", &format!("cannot keep the machine awake: {error:#}"));
+        }
+    }
+
+    fn set(&mut self, awake: bool) -> Result<()> {
+        if awake && self.0.is_none() {
+            self.0 = Some(process::spawn(while_running_cat().stdin(Stdio::piped()))?);
+        } else if let Some(mut child) = self.0.take_if(|_| !awake) {
+            // Waiting closes its input. If it was refused, it has said so itself.
+            child.wait()?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether the machine lets itself be kept awake.
+pub fn probe() -> Result<()> {
+    run(&mut while_running_cat()).map(drop)
+}
+
+fn while_running_cat() -> Command {
+    let (program, args): (_, &[_]) = match IS_MAC {
+        true => ("/usr/bin/caffeinate", &["-i"]),
+        // A desktop with an idle timer of its own asks for plain sleep, which `idle` alone would allow.
+        false => ("systemd-inhibit", &["--what=idle:sleep", "--who=bop", "--why=Cards are being worked on"]),
+    };
+    let mut command = process::command(program);
+    command.args(args).arg("cat");
+    command
+}
+
+fn has_work(index: &Index) -> Result<bool> {
+    let has = |state| index.cards(state).len() > 0;
+    // Opening the repository starts git, which the plain cases can do without.
+    if has(State::Running) || !(has(State::Pending) || has(State::Done)) {
+        return Ok(has(State::Running));
+    }
+    let machine = machine()?;
+    // The services wait for the user then, and say why.
+    let Ok(factory) = Factory::open(&index.board, &machine) else { return Ok(false) };
+    for service in Service::ALL {
+        if service.owner(&index.board)?.is_some() && factory.has_work(service, &machine, index)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
