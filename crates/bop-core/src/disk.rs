@@ -42,6 +42,16 @@ fn open_plain(path: &Path, flags: OFlags) -> Result<Option<(File, u64)>> {
     Ok(Some((file, metadata.len())))
 }
 
+/// Opens a file that an agent could have replaced by a link, and gives its size.
+pub fn open_agent_file(path: &Path) -> Result<Option<(File, u64)>> {
+    open_plain(path, OFlags::NOFOLLOW)
+}
+
+/// Whether a file was last written at least `age` ago.
+pub fn is_older(file: &std::fs::Metadata, age: std::time::Duration) -> bool {
+    file.modified().is_ok_and(|written| written.elapsed().is_ok_and(|elapsed| elapsed >= age))
+}
+
 /// The text in `source`, which errors call `path`. See [`read_text`].
 pub fn decode(source: impl Read, path: &Path, limit: u64) -> Result<String> {
     let mut bytes = Vec::with_capacity(4 * KIB as usize);
@@ -79,7 +89,7 @@ pub fn read_agent_text(path: &Path, limit: u64) -> Result<Option<String>> {
 
 /// The last `limit` bytes after `from`, of a file that may hold anything. Links are refused.
 pub fn read_tail(path: &Path, from: u64, limit: u64) -> Result<Option<String>> {
-    let Some((mut file, size)) = open_plain(path, OFlags::NOFOLLOW)? else { return Ok(None) };
+    let Some((mut file, size)) = open_agent_file(path)? else { return Ok(None) };
     file.seek(SeekFrom::Start(from.max(size.saturating_sub(limit))))?;
     let mut bytes = Vec::new();
     file.take(limit).read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;

@@ -1,19 +1,17 @@
 //! A job's logs, read a piece at a time wherever its cards have moved.
 
 use std::collections::{HashMap, VecDeque};
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader, Read};
 
 use anyhow::Result;
 use bop_core::board::card::Card;
-use bop_core::board::{Board, State, job};
-use bop_core::disk::{self, KIB, MIB};
+use bop_core::board::{Board, State, job, logs};
+use bop_core::disk::{KIB, MIB};
 use bop_core::format::shorten;
 use serde::Serialize;
 
 use crate::adapter::story::{Note, Story};
-
-/// A card's logs, in the order that they are written.
-const FILES: [&str; 4] = ["setup.log", "stdout.log", "stderr.log", "gate.log"];
 
 /// A longer line comes in pieces, so that it is never held whole.
 const MAX_LINE: u64 = 4 * MIB;
@@ -22,7 +20,7 @@ const TAIL_BYTES: u64 = 512 * KIB;
 
 /// Remembers how far each file has been read.
 #[derive(Default)]
-pub struct Cursor(HashMap<(String, &'static str), u64>);
+pub struct Cursor(HashMap<(String, OsString), u64>);
 
 impl Cursor {
     /// Visits each new line, with its card and file, and returns the cards. With `waits`, a line that an
@@ -36,15 +34,18 @@ impl Cursor {
     ) -> Result<Vec<Card>> {
         'moved: loop {
             let cards = job::cards_from(board, id)?;
-            for (card, name) in cards.iter().flat_map(|card| FILES.map(|name| (card, name))) {
-                let path = card.logs().join(name);
-                // A link could name what the card's author may not see, and a pipe would never end.
-                let is_plain =
-                    disk::if_found(fs_err::symlink_metadata(&path))?.is_some_and(|file| file.is_file());
-                let file = if is_plain { disk::if_found(fs_err::File::open(&path))? } else { None };
-                let Some(mut file) = file else { if card.dir.is_dir() { continue } else { continue 'moved } };
-                let offset = self.0.entry((card.id.clone(), name)).or_default();
-                file.seek(SeekFrom::Start(*offset))?;
+            let files = cards.iter().flat_map(|card| logs::NAMES.map(|name| (card, name)));
+            let pieces = files.flat_map(|(card, name)| {
+                logs::pieces(card, name).into_iter().map(move |piece| (card, name, piece))
+            });
+            for (card, name, piece) in pieces {
+                let offset = self
+                    .0
+                    .entry((card.id.clone(), piece.file_name().unwrap_or_default().into()))
+                    .or_default();
+                let Some(file) = logs::open(&piece, *offset)? else {
+                    if card.dir.is_dir() { continue } else { continue 'moved }
+                };
                 let (mut file, mut line) = (BufReader::new(file), Vec::new());
                 while file.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
                     let is_whole = line.ends_with(b"\n") || line.len() as u64 == MAX_LINE;
@@ -69,15 +70,14 @@ pub struct End {
 
 /// About the last `limit` lines that a person would read, in each of a card's logs that has any.
 pub fn ends(card: &Card, limit: usize) -> Vec<End> {
-    let ends = FILES.into_iter().map(|file| End { file, notes: tail(card, file, limit) });
+    let ends = logs::NAMES.into_iter().map(|file| End { file, notes: tail(card, file, limit) });
     ends.filter(|end| !end.notes.is_empty()).collect()
 }
 
 fn tail(card: &Card, name: &str, limit: usize) -> Vec<Note> {
     // A file that cannot be read is shown as the reason why.
-    let end = disk::read_tail(&card.logs().join(name), 0, TAIL_BYTES)
-        .unwrap_or_else(|error| Some(format!("{error:#}")))
-        .unwrap_or_default();
+    let end = logs::tail(card, name, TAIL_BYTES).unwrap_or_else(|error| format!("{error:#}").into());
+    let end = String::from_utf8_lossy(&end).replace('\0', "\u{FFFD}");
     let is_cut = end.len() as u64 >= TAIL_BYTES && end.trim_end().contains('\n');
     let mut story = Story::default();
     let mut notes: Vec<_> = end.lines().skip(is_cut.into()).flat_map(|line| story.read(line)).collect();

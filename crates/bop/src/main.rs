@@ -12,6 +12,7 @@ mod overview;
 mod timeline;
 mod ui;
 mod web;
+mod zellij;
 
 use std::env;
 use std::path::{self, PathBuf};

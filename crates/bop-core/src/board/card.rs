@@ -94,6 +94,12 @@ impl Card {
         self.meta.worktree_branch.clone().unwrap_or_else(|| names::default_branch(self.job()))
     }
 
+    /// Whether [`Self::branch`] is the job's. Before its first run, a branch with the job's name is another's.
+    pub fn has_branch(&self) -> bool {
+        let has_started = self.state != State::Pending || !self.meta.runs.is_empty() || self.job() != self.id;
+        has_started || !self.branch().starts_with("job/")
+    }
+
     /// Whether the branch is bop's to delete once it has landed. One that the user named is theirs.
     pub fn owns_branch(&self) -> bool {
         !self.meta.by_hand && ["job/", "job-"].iter().any(|prefix| self.branch().starts_with(prefix))

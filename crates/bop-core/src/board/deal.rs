@@ -248,6 +248,6 @@ impl Board {
     }
 }
 
-pub(super) fn taken(holder: &Card) -> String {
+fn taken(holder: &Card) -> String {
     format!("the id {:?} is taken by the card in {}; choose another", holder.id, holder.dir.display())
 }

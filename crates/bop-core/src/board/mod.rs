@@ -1,5 +1,6 @@
 //! The board: where cards and settings lie, and how a card is found.
 
+pub mod archive;
 pub mod backlog;
 pub mod by_hand;
 pub mod card;
@@ -9,6 +10,7 @@ pub mod index;
 pub mod job;
 pub mod journal;
 pub mod lineage;
+pub mod logs;
 pub mod memory;
 pub mod poker;
 pub mod service;

@@ -12,6 +12,7 @@
 mod environment;
 mod fill;
 mod mirror;
+pub mod prune;
 pub mod sandbox;
 mod save;
 mod sweep;

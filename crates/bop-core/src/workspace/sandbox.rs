@@ -43,8 +43,15 @@ const HIDDEN: [&str; 20] = [
 ];
 
 /// Variables that move such things elsewhere.
-const HIDDEN_BY_VARIABLE: [&str; 6] =
-    ["SSH_AUTH_SOCK", "GNUPGHOME", "GH_CONFIG_DIR", "GLAB_CONFIG_DIR", "DOCKER_CONFIG", "KUBECONFIG"];
+const HIDDEN_BY_VARIABLE: [&str; 7] = [
+    "SSH_AUTH_SOCK",
+    "ZELLIJ_SOCKET_DIR",
+    "GNUPGHOME",
+    "GH_CONFIG_DIR",
+    "GLAB_CONFIG_DIR",
+    "DOCKER_CONFIG",
+    "KUBECONFIG",
+];
 
 /// Without its locks, cargo in one workspace would read what cargo in another is still unpacking.
 const CARGO_LOCKS: [&str; 2] = [".package-cache", ".package-cache-mutate"];

@@ -21,7 +21,7 @@ const VARIABLE: &str = "BOP_COMPLETE";
 const SHELLS: Shells = Shells::builtins();
 
 /// These have nothing to do with a job that has merged.
-const LIVE_ONLY: [&str; 5] = ["approve", "edit", "kill", "poker", "retry"];
+const LIVE_ONLY: [&str; 6] = ["approve", "edit", "focus", "kill", "poker", "retry"];
 /// How many merged jobs are offered before anything is typed, and how many after.
 const RECENT: usize = 20;
 const MAX_MERGED: usize = 200;

@@ -24,11 +24,7 @@ impl Args {
         let factory = app.factory()?;
         let (card, git) = (job::live_card(&factory.board, &self.id)?, factory.repo.git());
         let tip = factory.repo.tip(&git)?;
-        // Before its first run, a branch with the job's name is not the job's.
-        let started = card.state != bop_core::board::State::Pending
-            || !card.meta.runs.is_empty()
-            || card.job() != card.id;
-        let head = git.branch(&card.branch())?.filter(|_| started);
+        let head = git.branch(&card.branch())?.filter(|_| card.has_branch());
         let (old, new, conflicts) = match (&card.meta.landed_commit, &head) {
             (Some(commit), _) => (format!("{commit}^"), commit.clone(), Vec::new()),
             (None, None) => (tip.clone(), tip, Vec::new()),

@@ -16,7 +16,7 @@ use crate::live::{Live, Wake};
 use crate::{App, overview, ui};
 
 /// How many of the jobs that merged before the start are looked at.
-const RECENT: usize = 100;
+pub const RECENT: usize = 100;
 /// How long the watcher draws before it looks at the board again.
 const TURN: Duration = Duration::from_secs(1);
 

@@ -1,14 +1,17 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use bop_core::board::backlog;
+use bop_core::board::card::Card;
+use bop_core::board::{State, archive, backlog, check_team};
 use bop_core::disk;
 use bop_core::format::some_of;
 use serde_json::json;
 
 use crate::{App, ui};
 
-/// Deal a whole backlog from a cards.yaml: all of its cards, or none
+/// Deal a whole backlog from a cards.yaml: all of its cards, or none. Or take in a job from a zip
+///
+/// A job from a zip waits for `bop approve` before any of its commands runs.
 #[derive(clap::Args)]
 #[command(after_help = "Example file:
   - id: parser
@@ -18,26 +21,32 @@ use crate::{App, ui};
     description: Reload the settings on SIGHUP.
     depends_on: [parser]")]
 pub struct Args {
-    /// A YAML list of entries
+    /// A YAML list of entries, or a zip from `bop export` or of a card's folder
     file: PathBuf,
+    /// The team for cards that name none
+    #[arg(long, value_name = "NAME")]
+    team: Option<String>,
 }
 
 impl Args {
     pub fn run(self, app: &App) -> Result<()> {
+        if archive::is_zip(&self.file)? {
+            return self.take_in(app);
+        }
         let (board, name) = (app.board()?, self.file.display());
         let text = disk::read_text(&self.file, backlog::MAX_BYTES)?
             .with_context(|| format!("there is no file {name}"))?;
         let deal = || {
-            let drafts = backlog::drafts(&board, &text)?;
+            let mut drafts = backlog::drafts(&board, &text)?;
+            self.team.as_deref().map(check_team).transpose()?;
+            drafts.iter_mut().for_each(|draft| draft.team = draft.team.take().or(self.team.clone()));
             ensure!(!drafts.is_empty(), "it has no entries");
             board.check_free(&drafts)?;
             board.deal(drafts)
         };
         let cards = deal().with_context(|| format!("{name} dealt nothing"))?;
         if app.json {
-            return ui::json(&Vec::from_iter(
-                cards.iter().map(|card| json!({ "id": card.id, "state": card.state, "path": card.dir })),
-            ));
+            return print_json(&cards);
         }
         let ids: Vec<_> = cards.iter().map(|card| &card.id).collect();
         ui::say(format!(
@@ -46,4 +55,39 @@ impl Args {
             ui::clean(&some_of(&ids))
         ))
     }
+
+    fn take_in(&self, app: &App) -> Result<()> {
+        let factory = app.factory()?;
+        let arrived = archive::import(&factory, &self.file, self.team.as_deref())
+            .with_context(|| format!("{} is not imported", self.file.display()))?;
+        let card = arrived.cards.last().expect("a job has a card");
+        if arrived.head.is_none() && card.state != State::Merged && !card.meta.runs.is_empty() {
+            ui::complain(
+                "warning",
+                "no branch came with it, so its work so far is not here; `bop export` packs that too",
+            );
+        }
+        if app.json {
+            return print_json(&arrived.cards);
+        }
+        let (job, id) = (card.job(), ui::typed(card.job()));
+        let branch = arrived.head.map_or(String::new(), |_| format!(", with the branch {}", card.branch()));
+        let mut lines = vec![format!("Imported {job} to {}/{branch}.", card.state)];
+        if card.state == State::Merged {
+            lines.push(format!("It has landed on {} already.", factory.repo.target));
+        } else {
+            lines.extend(card.meta.acceptance_criteria.iter().map(|check| format!("  check: {check:?}")));
+            lines.push(format!(
+                "Nothing of it runs until you approve it. See `bop inspect {id}` and `bop diff {id}`."
+            ));
+            lines.push(format!("Next: bop approve {id}"));
+        }
+        ui::say(ui::clean(&lines.join("\n")))
+    }
+}
+
+fn print_json(cards: &[Card]) -> Result<()> {
+    ui::json(&Vec::from_iter(
+        cards.iter().map(|card| json!({ "id": card.id, "state": card.state, "path": card.dir })),
+    ))
 }

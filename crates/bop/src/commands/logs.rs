@@ -9,7 +9,7 @@ use tailspin::Highlighter;
 
 use crate::adapter::story::{Kind, Note, Story};
 use crate::ui::{self, BOLD, CYAN, DIM, RED, paint};
-use crate::{App, log};
+use crate::{App, log, zellij};
 
 /// A longer line is a blob, which colour would not help.
 const MAX_HIGHLIGHTED: usize = 4096;
@@ -25,6 +25,9 @@ pub struct Args {
     /// Print the logs as they were written. A terminal still gets no control characters
     #[arg(long)]
     raw: bool,
+    /// Be the job's Zellij pane: say so on its running cards, and end when its agents are done
+    #[arg(long, hide = true, requires = "follow")]
+    pane: bool,
 }
 
 impl Args {
@@ -33,11 +36,19 @@ impl Args {
         let mut watch = self.follow.then(|| Watch::start(&board)).transpose()?;
         let mut cursor = log::Cursor::default();
         let mut printer = Printer { json: app.json, raw: self.raw, source: None, story: Story::default() };
+        let mut recorded = None;
         loop {
             let cards = cursor
                 .read(&board, &self.id, self.follow, |card, file, line| printer.line(&card.id, file, line))?;
             let card = cards.last().expect("a job has a card");
-            let is_over = matches!(card.state, State::Merged | State::Failed);
+            // Once a run, or two sessions' panes would take turns for ever.
+            let run = card.meta.runs.last().map(|run| run.run_id.clone());
+            if self.pane && card.state == State::Running && card.problem.is_none() && recorded != run {
+                zellij::record_pane(&board, card)?;
+                recorded = run;
+            }
+            let is_over = matches!(card.state, State::Merged | State::Failed)
+                || (self.pane && !zellij::is_at_work(card));
             let Some(watch) = watch.as_mut().filter(|watch| !is_over && !watch.stopping) else {
                 printer.finish()?;
                 return match &card.meta.failure_reason {

@@ -5,7 +5,9 @@ mod demo;
 mod diff;
 mod doctor;
 mod events;
+mod export;
 mod factory;
+mod focus;
 mod gantt;
 mod icons;
 mod import;
@@ -14,6 +16,7 @@ pub mod inspect;
 mod land;
 mod list;
 mod logs;
+mod maintain;
 mod man;
 pub mod new;
 mod open;
@@ -22,6 +25,7 @@ mod run;
 mod schema;
 mod serve;
 mod service;
+mod skill;
 pub mod status;
 mod steer;
 
@@ -36,12 +40,14 @@ pub enum Command {
     Init(init::Args),
     New(new::Args),
     Import(import::Args),
+    Export(export::Args),
     Run(run::Args),
     Demo(demo::Args),
     Status(status::Args),
     List(list::Args),
     Inspect(inspect::Args),
     Logs(logs::Args),
+    Focus(focus::Args),
     Diff(diff::Args),
     Gantt(gantt::Args),
     Events(events::Args),
@@ -52,6 +58,8 @@ pub enum Command {
     Kill(steer::Kill),
     Land(land::Args),
     Poker(poker::Args),
+    Maintain(maintain::Args),
+    Skill(skill::Args),
     Doctor(doctor::Args),
     Factory(factory::Args),
     Icons(icons::Args),
@@ -77,6 +85,10 @@ impl Command {
             Self::Init(args) => args.run(app),
             Self::New(args) => args.run(app),
             Self::Import(args) => args.run(app),
+            Self::Export(args) => args.run(app),
+            Self::Focus(args) => args.run(app),
+            Self::Maintain(args) => args.run(app),
+            Self::Skill(args) => args.run(app),
             Self::Demo(args) => args.run(app),
             Self::Status(args) => args.run(app),
             Self::List(args) => args.run(app),

@@ -18,6 +18,7 @@ use bop_core::process;
 
 use self::progress::Progress;
 use super::{init, new};
+use crate::zellij::{self, Session};
 use crate::{App, machine, ui};
 
 pub const EXIT_INTERRUPTED: u8 = 130;
@@ -43,6 +44,9 @@ pub struct Args {
     /// How many agents may run at once [default: max_workers in config.toml]
     #[arg(long, value_name = "N")]
     max_workers: Option<NonZeroUsize>,
+    /// Work in a new Zellij session, where each running job has a tab. Inside Zellij, they have one anyway
+    #[arg(long)]
+    zellij: bool,
 }
 
 impl Args {
@@ -55,6 +59,7 @@ impl Args {
             self.goal.as_ref().is_none_or(|goal| !goal.trim().is_empty()),
             "the goal is empty; say what you want done"
         );
+        self.zellij.then(zellij::check_installed).transpose()?;
         let board = if self.goal.is_some() && app.find_board()?.is_none() {
             let (board, _) = init::create(app)?;
             (!app.json).then(|| init::describe(&board).and_then(|()| ui::say(""))).transpose()?;
@@ -75,7 +80,11 @@ impl Args {
             let card = new::deal(&board, &self.template, &board.free_id(&stem)?, Some(goal), self.options)?;
             progress.line(&card.id, ui::PLAIN, "dealt")?;
         }
+        if self.zellij && Session::current().is_none() {
+            return start_session(app, &board, self.max_workers).map(|()| ExitCode::SUCCESS);
+        }
         Rests::change(&board, Rests::user_is_back)?;
+        zellij::open_tabs(&board);
 
         let mut watch = Watch::start(&board)?;
         let mut services = Service::ALL.map(|service| Supervised {
@@ -112,6 +121,19 @@ impl Args {
         followed?;
         watch.rescan()?;
         progress.finish(&watch.index, &machine, watch.stopping)
+    }
+}
+
+/// Hands the work to a `bop run` in a new session, which goes on when the user leaves it.
+fn start_session(app: &App, board: &Board, max_workers: Option<NonZeroUsize>) -> Result<()> {
+    let workers = max_workers.map(|workers| format!("--max-workers={workers}"));
+    let attaches = zellij::can_attach(app);
+    let Session(name) =
+        Session::start(board, &Vec::from_iter(["run"].into_iter().chain(workers.as_deref())), attaches)?;
+    match (attaches, app.json) {
+        (true, _) => Ok(()),
+        (_, true) => ui::json(&serde_json::json!({ "zellij_session": name })),
+        _ => ui::say(format!("The work goes on in Zellij.\nNext: zellij attach {name}")),
     }
 }
 

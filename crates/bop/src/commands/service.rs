@@ -55,8 +55,13 @@ pub struct Dispatcher {
 
 impl Dispatcher {
     pub fn run(self, app: &App) -> Result<()> {
+        let board = app.board()?;
+        // A `bop run` opens the tabs itself.
+        if !self.duration.attached {
+            crate::zellij::open_tabs(&board);
+        }
         dispatch::serve(
-            &app.board()?,
+            &board,
             &machine()?,
             self.duration.mode(),
             self.max_workers.map(usize::from),

@@ -52,18 +52,37 @@ pub fn refresh(board: &Board, card: &Card) -> Result<Thumbnail> {
     }
 }
 
+pub fn has_thumbnail(card: &Card) -> bool {
+    card.dir.join(THUMBNAIL).metadata().is_ok_and(|picture| picture.len() > 0)
+}
+
+/// A card's picture as it should be, and how it was last drawn.
+pub struct Drawing {
+    svg: String,
+    drawn: String,
+    stamp: String,
+    pub is_stale: bool,
+}
+
+impl Drawing {
+    pub fn of(card: &Card) -> Result<Self> {
+        let svg = thumbnail::svg(card)?;
+        // The preview shows more of the card than the picture does. It also says why a spec cannot be read.
+        let previewed =
+            if IS_MAC { card.text.clone() + &card.spec().unwrap_or_default() } else { String::new() };
+        let drawn = names::digest(previewed + &svg);
+        let stamp = disk::read_tail(&card.dir.join(STAMP), 0, KIB)?.unwrap_or_default();
+        Ok(Self { is_stale: !stamp.starts_with(&drawn) || !has_thumbnail(card), svg, drawn, stamp })
+    }
+}
+
 fn update(board: &Board, card: &Card) -> Result<Thumbnail> {
     if card.problem.is_some() {
         return Ok(Thumbnail::LeftAlone);
     }
-    let svg = thumbnail::svg(card)?;
-    // The preview shows more of the card than the picture does. It also says why a spec cannot be read.
-    let previewed = if IS_MAC { card.text.clone() + &card.spec().unwrap_or_default() } else { String::new() };
-    let drawn = names::digest(previewed + &svg);
+    let Drawing { svg, drawn, stamp, is_stale } = Drawing::of(card)?;
     // GNOME knows an icon by the folder's path, so a move loses it.
     let placed = format!("{drawn} {}", digest_of(&card.dir));
-    let stamp = disk::read_tail(&card.dir.join(STAMP), 0, KIB)?.unwrap_or_default();
-    let is_stale = !stamp.starts_with(&drawn) || disk::size(&card.dir.join(THUMBNAIL))? == 0;
     if !is_stale && stamp == placed {
         return Ok(Thumbnail::Current);
     }

@@ -1,5 +1,6 @@
 //! The first suite: the real `bop`, with real git, processes and files. It needs only git and sh.
 
+mod archives;
 mod backlog;
 mod board;
 mod checkout;
@@ -12,11 +13,14 @@ mod gate;
 mod icons;
 mod land;
 mod links;
+mod maintain;
 mod processes;
 mod promises;
 mod providers;
 mod repositories;
+mod skill;
 mod stages;
 mod views;
 mod workspaces;
 mod world;
+mod zellij;

@@ -22,3 +22,4 @@ mod stand_in;
 mod worker;
 #[path = "../factory/world.rs"]
 mod world;
+mod zellij;

@@ -1,0 +1,357 @@
+//! A job as a zip: a folder for each of its cards, with its branch as a git bundle in the last.
+//!
+//! Nothing in an archive is trusted. It is unpacked aside, and its cards are dealt in quarantine, without
+//! whatever they say of approvals, landings and live processes.
+
+use std::ffi::OsStr;
+use std::fs::Permissions;
+use std::io::{self, BufReader, Read, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use zip::write::SimpleFileOptions;
+use zip::{ZipArchive, ZipWriter};
+
+use super::card::Card;
+use super::deal::Draft;
+use super::{State, check_team, job};
+use crate::disk::{self, Flock, MIB};
+use crate::factory::Factory;
+use crate::format::meta::{self, Meta, Outcome, StageStatus};
+use crate::format::names;
+use crate::repo::git::{Git, Oid, branch_ref};
+
+const MAX_BYTES: u64 = 2048 * MIB;
+const MAX_FILES: usize = 10_000;
+const BUNDLE: &str = "branch.bundle";
+/// What these say is true only of the machine that wrote them.
+const OF_A_LIVE_RUN: [&str; 3] = ["logs/lease.json", "logs/pid", "logs/kill"];
+
+/// A job that has been exported or imported.
+pub struct Shipment {
+    /// First to last.
+    pub cards: Vec<Card>,
+    /// The commit that its branch is at, if it has one.
+    pub head: Option<Oid>,
+    /// Links and the like, which stay behind.
+    pub left_out: Vec<PathBuf>,
+}
+
+/// What file managers leave in folders, and git's own, whose settings can name commands.
+fn is_litter(name: &OsStr) -> bool {
+    let name = name.to_string_lossy().to_lowercase();
+    name.starts_with("._")
+        || ["__macosx", ".ds_store", "icon\r", ".directory", ".git"].contains(&name.as_str())
+}
+
+fn check_size(files: usize, bytes: u128) -> Result<()> {
+    ensure!(bytes <= MAX_BYTES.into(), "it holds more than the limit of {} MiB", MAX_BYTES / MIB);
+    ensure!(files <= MAX_FILES, "it holds more than the limit of {MAX_FILES} files");
+    Ok(())
+}
+
+/// Writes the job that `id` belongs to into a new file.
+pub fn export(factory: &Factory, id: &str, to: &Path) -> Result<Shipment> {
+    let (board, git, to) = (&factory.board, factory.repo.git(), path::absolute(to)?);
+    ensure!(to.symlink_metadata().is_err(), "{} exists; delete it, or choose another name", to.display());
+    let folder = to.parent().filter(|folder| folder.is_dir());
+    let folder = folder.with_context(|| format!("the folder of {} does not exist", to.display()))?;
+    let scratch = tempfile::Builder::new().prefix(".bop-export-").tempdir_in(folder)?;
+    let (draft, bundle) = (scratch.path().join("zip"), scratch.path().join(BUNDLE));
+    let mut packer = Packer {
+        zip: ZipWriter::new(fs_err::File::create(&draft)?),
+        files: 0,
+        bytes: 0,
+        left_out: Vec::new(),
+    };
+
+    let locked = loop {
+        let seen = job::cards(board, id)?;
+        let lock = |card: &Card| Ok(Card::lock(board, &card.dir)?.filter(|now| now.text == card.text));
+        if let Some(locked) = seen.iter().map(lock).collect::<Result<Option<Vec<_>>>>()? {
+            break locked;
+        }
+    };
+    let cards: Vec<_> = locked.iter().map(|card| Card::clone(card)).collect();
+    for card in &cards {
+        for path in disk::entries(&card.dir)?.iter().filter(|path| !path.ends_with(BUNDLE)) {
+            let name = Path::new(&names::folder(&card.id)).join(path.strip_prefix(&card.dir)?);
+            // A link here is the user's, such as to a spec. One further down may be an agent's.
+            packer.add(&if path.is_file() { fs_err::canonicalize(path)? } else { path.clone() }, &name)?;
+        }
+    }
+    let last = &cards[cards.len() - 1];
+    let head = match &last.meta.landed_commit {
+        Some(commit) => git.lookup(commit)?,
+        None if last.has_branch() => git.branch(&last.branch())?,
+        None => None,
+    };
+    drop(locked);
+
+    if let Some(head) = &head {
+        write_bundle(&git, head, &factory.repo.target, &bundle)?;
+        packer.add(&bundle, &Path::new(&names::folder(&last.id)).join(BUNDLE))?;
+    }
+    packer.zip.finish()?.sync_all()?;
+    disk::rename_new(&draft, &to)?;
+    Ok(Shipment { cards, head, left_out: packer.left_out })
+}
+
+struct Packer {
+    zip: ZipWriter<fs_err::File>,
+    files: usize,
+    bytes: u64,
+    left_out: Vec<PathBuf>,
+}
+
+impl Packer {
+    /// A running agent may add to a file, or remove it, meanwhile.
+    fn add(&mut self, path: &Path, name: &Path) -> Result<()> {
+        let found = disk::if_found(fs_err::symlink_metadata(path))?;
+        let Some(found) = found.filter(|_| !name.iter().any(is_litter)) else { return Ok(()) };
+        if found.is_dir() {
+            let add = |inner: &PathBuf| self.add(inner, &name.join(inner.strip_prefix(path)?));
+            return disk::entries(path)?.iter().try_for_each(add);
+        }
+        if !found.is_file() {
+            self.left_out.push(name.to_owned());
+        } else if let Some((file, size)) = disk::open_agent_file(path)? {
+            (self.files, self.bytes) = (self.files + 1, self.bytes + size);
+            check_size(self.files, self.bytes.into())?;
+            let written = jiff::ZonedDateTime::try_from(found.modified()?)?.datetime();
+            let options = SimpleFileOptions::default()
+                .unix_permissions(found.permissions().mode())
+                .last_modified_time(written.try_into().unwrap_or_default());
+            self.zip.start_file_from_path(name, options)?;
+            io::copy(&mut file.take(size), &mut self.zip)?;
+        }
+        Ok(())
+    }
+}
+
+/// Only what the target's remotes have is left out: bop never pushes, so the local target may be far ahead.
+fn write_bundle(git: &Git, head: &str, target: &str, to: &Path) -> Result<()> {
+    let pushed = format!("--remotes=*/{target}");
+    // git refuses a bundle with no commit, and one with no ref.
+    let is_pushed = git.run(&["rev-list", "-1", head, "--not", &pushed])?.is_empty();
+    let known = if is_pushed { format!("{head}^@") } else { pushed };
+    let name = format!("refs/bop/export/{}", uuid::Uuid::now_v7());
+    git.move_ref(&name, None, head, "bop: export")?;
+    let args = ["bundle", "create", "-q"].map(OsStr::new).into_iter().chain([to.as_os_str()]);
+    let written = git.run(&Vec::from_iter(args.chain([&name, "--not", &known].map(OsStr::new))));
+    git.run(&["update-ref", "-d", &name]).and(written).map(drop)
+}
+
+pub fn is_zip(path: &Path) -> Result<bool> {
+    let mut start = Vec::new();
+    if path.is_file() {
+        fs_err::File::open(path)?.take(4).read_to_end(&mut start)?;
+    }
+    Ok(start == b"PK\x03\x04" || (path.is_file() && path.extension().is_some_and(|suffix| suffix == "zip")))
+}
+
+/// Puts the job in an archive on the board, and its branch in the repository.
+pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<Shipment> {
+    let (board, repo, git) = (&factory.board, &factory.repo, factory.repo.git());
+    team.map(check_team).transpose()?;
+    let area = board.prepare_state("import")?;
+    fs_err::create_dir_all(&area)?;
+    let _turn = Flock::wait(&area)?;
+    disk::entries(&area)?.iter().try_for_each(|abandoned| disk::remove(abandoned))?;
+    let scratch = tempfile::tempdir_in(&area)?;
+    // Where the card's own folder was left out, the archive's name stands in for it.
+    let root = scratch
+        .path()
+        .join(Path::new(archive.file_stem().unwrap_or_default()).file_name().unwrap_or("card".as_ref()));
+    unpack(BufReader::new(fs_err::File::open(archive)?), disk::size(archive)?, &root)?;
+    let found = one_job(find_cards(&root, &root)?)?;
+    let (job, last) = (found[0].id.clone(), found[found.len() - 1].clone());
+    names::check("id", &job, names::MAX_JOB_ID)?;
+
+    let mut present = Vec::new();
+    for card in &found {
+        present.extend(board.look_up(&card.id)?);
+    }
+    // An import that was cut short is finished. Its cards are dealt first to last.
+    let is_partial = present.len() < found.len()
+        && present.iter().zip(&found).all(|(there, card)| {
+            there.meta.quarantined
+                && there.id == card.id
+                && there.meta.created == card.meta.created
+                && there.meta.next.is_some()
+        });
+    if let Some(holder) = present.first().filter(|_| !is_partial) {
+        bail!(
+            "the id {:?} is taken by the card in {}, and an import replaces none",
+            holder.id,
+            holder.dir.display()
+        );
+    }
+
+    // Only this repository can say that the job has landed.
+    let claimed = last.meta.landed_commit.as_ref();
+    let landed = claimed
+        .map(|_| repo.landing_of(&git, &job, None))
+        .transpose()?
+        .flatten()
+        .filter(|commit| Some(commit) == claimed);
+    let bundle = Some(last.dir.join(BUNDLE)).filter(|bundle| bundle.is_file() && landed.is_none());
+    let head = bundle.map(|bundle| read_bundle(&git, &bundle, &repo.tip(&git)?)).transpose()?;
+    let branch = free_branch(&git, &job, last.owns_branch() && last.has_branch(), head.as_deref())?;
+
+    let mut drafts = Vec::new();
+    for (at, card) in found.iter().enumerate().skip(present.len()) {
+        let mut meta = Meta {
+            id: Some(card.id.clone()),
+            job: (at > 0).then(|| job.clone()),
+            parent: found[..at].last().map(|before| before.id.clone()),
+            next: found.get(at + 1).map(|after| after.id.clone()),
+            worktree_branch: Some(branch.clone()),
+            head_commit: card
+                .meta
+                .head_commit
+                .clone()
+                .filter(|_| head.is_some() && last.meta.landed_commit.is_none()),
+            landed_commit: landed.clone(),
+            quarantined: true,
+            approved_commit: None,
+            hold_reason: None,
+            gate_runs: Vec::new(),
+            next_undealt: false,
+            zellij_session: None,
+            zellij_pane: None,
+            ..card.meta.clone()
+        };
+        meta.runs.iter_mut().for_each(|run| _ = run.outcome.get_or_insert(Outcome::Interrupted));
+        let state = match &meta {
+            _ if landed.is_some() => State::Merged,
+            Meta { next: Some(_), .. } => State::Done,
+            Meta { failure_reason: Some(_), .. } => State::Failed,
+            meta if meta.status() == Some(StageStatus::Done) || last.meta.landed_commit.is_some() => {
+                State::Done
+            }
+            _ => State::Pending,
+        };
+        OF_A_LIVE_RUN
+            .iter()
+            .chain(&[BUNDLE, "meta.json"])
+            .try_for_each(|name| disk::remove(&card.dir.join(name)))?;
+        let files = disk::entries(&card.dir)?
+            .into_iter()
+            .filter_map(|path| Some((path.clone(), path.file_name()?.into())));
+        let mut draft = Draft::of(meta, &card.text, files.collect());
+        (draft.team, draft.state) = (team.map(String::from), state);
+        drafts.push(draft);
+    }
+    board.check_free(&drafts)?;
+    if let Some(head) = &head
+        && git.branch(&branch)?.is_none()
+    {
+        git.move_ref(&branch_ref(&branch), None, head, "bop: import")?;
+        repo.refresh()?;
+    }
+    board.remember_config()?;
+    present.extend(board.deal(drafts)?);
+    Ok(Shipment { cards: present, head, left_out: Vec::new() })
+}
+
+/// Makes only plain files and folders, and none twice, so no entry can lead another elsewhere.
+fn unpack(archive: impl Read + Seek, size: u64, into: &Path) -> Result<()> {
+    check_size(0, size.into())?;
+    let mut zip = ZipArchive::new(archive).context("it is not a whole zip")?;
+    let sizes = (0..zip.len()).map(|at| Ok(u128::from(zip.by_index_data(at)?.size())));
+    check_size(zip.len(), sizes.sum::<Result<_>>()?)?;
+    for at in 0..zip.len() {
+        let mut entry = zip.by_index(at)?;
+        let name = entry.name()?.into_owned();
+        let path = entry
+            .enclosed_name()
+            .filter(|_| !name.starts_with('/') && !name.split('/').any(|part| part == ".."));
+        let path = path.with_context(|| format!("its entry {name:?} leads outside the card"))?;
+        if entry.is_dir() || path.iter().any(is_litter) {
+            continue;
+        }
+        ensure!(!entry.is_symlink(), "its entry {name:?} is a link; zip the card with a copy in its place");
+        let (path, size) = (into.join(path), entry.size());
+        fs_err::create_dir_all(path.parent().unwrap_or(into))?;
+        let mut file = fs_err::File::create_new(&path)?;
+        // The byte after the last is asked for too, as that is when the checksum is compared.
+        let copied = io::copy(&mut entry.by_ref().take(size + 1), &mut file);
+        ensure!(
+            copied.with_context(|| format!("cannot unpack {name:?}"))? == size,
+            "its entry {name:?} is damaged"
+        );
+        if entry.unix_mode().is_some_and(|mode| mode & 0o100 != 0) {
+            file.set_permissions(Permissions::from_mode(0o755))?;
+        }
+    }
+    Ok(())
+}
+
+/// The outermost folders with a `meta.json`. Their state is yet to be decided.
+fn find_cards(root: &Path, dir: &Path) -> Result<Vec<Card>> {
+    let (path, name) = (dir.join("meta.json"), dir.file_name().unwrap_or_default().to_string_lossy());
+    let Some(text) = disk::read_text(&path, meta::MAX_BYTES)? else {
+        return Ok(disk::entries(dir)?
+            .iter()
+            .map(|inner| find_cards(root, inner))
+            .collect::<Result<Vec<_>>>()?
+            .concat());
+    };
+    let meta = Meta::parse(&text).context(path.strip_prefix(root)?.display().to_string())?;
+    let id = meta.id.clone().unwrap_or(names::id_of_folder(&name).unwrap_or(&name).to_owned());
+    names::check("id", &id, names::MAX_CARD_ID)?;
+    Ok(vec![Card { dir: dir.to_owned(), team: None, state: State::Pending, id, meta, problem: None, text }])
+}
+
+/// The cards in their job's order.
+fn one_job(mut cards: Vec<Card>) -> Result<Vec<Card>> {
+    ensure!(!cards.is_empty(), "it holds no card, as no folder in it has a meta.json");
+    let mut at = cards.iter().position(|card| !cards.iter().any(|other| job::follows(card, other)));
+    let mut chain = Vec::<Card>::new();
+    while let Some(card) = at.map(|at| cards.swap_remove(at)) {
+        at = cards.iter().position(|next| job::follows(next, &card));
+        ensure!(
+            chain.iter().all(|earlier| earlier.id != card.id),
+            "it holds two cards with the id {:?}",
+            card.id
+        );
+        chain.push(card);
+    }
+    ensure!(cards.is_empty(), "it holds the cards of more than one job; make an archive of each");
+    Ok(chain)
+}
+
+/// Takes in a bundle's commits, and returns the newest.
+fn read_bundle(git: &Git, bundle: &Path, tip: &str) -> Result<Oid> {
+    let heads = git.run(&["bundle".as_ref(), "unbundle".as_ref(), bundle.as_os_str()]).context(
+        "its branch is damaged, or builds on commits that this clone lacks, which `git fetch` may bring",
+    )?;
+    let head = git.lookup(&format!("{}^{{commit}}", heads.split(' ').next().unwrap_or_default()))?;
+    let head = head.context("its bundle holds no branch")?;
+    git.run(&["rev-list", "--objects", "--quiet", &head, "--not", tip])
+        .context("its branch is incomplete")?;
+    ensure!(
+        git.are_related(&head, tip)?,
+        "its branch is of another project; import it in a clone of that one"
+    );
+    Ok(head)
+}
+
+/// A name of bop's making, so that the job can neither take over a branch nor pass for one. A branch that is
+/// at `head` already is one that an earlier try made.
+fn free_branch(git: &Git, job: &str, is_jobs_own: bool, head: Option<&str>) -> Result<String> {
+    // The gate treats a branch that a job was given with more care than one that it made.
+    let kind = if is_jobs_own || head.is_none() { "job" } else { "imported" };
+    let prefix = format!("{kind}{}", if git.branch(kind)?.is_some() { '-' } else { '/' });
+    let spares = (0..100).map(|attempt| names::spare_branch(&prefix, job, attempt));
+    for name in [format!("{prefix}{job}")].into_iter().filter(|name| names::is_branch(name)).chain(spares) {
+        // This lists the branches below the name too, which would be in its way.
+        let there = git.run(&["for-each-ref", "--format=%(objectname) %(refname)", &branch_ref(&name)])?;
+        if there.is_empty() || head.is_some_and(|head| there == format!("{head} {}", branch_ref(&name))) {
+            return Ok(name);
+        }
+    }
+    bail!("every name for its branch is taken; delete some that start with {prefix}")
+}
