@@ -31,7 +31,7 @@ pub const IS_MAC: bool = cfg!(target_os = "macos");
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// The variables that say where the user's tools and settings are. None is a secret.
-const INHERITED: [&str; 18] = [
+const INHERITED: [&str; 19] = [
     "PATH",
     "HOME",
     "LANG",
@@ -48,6 +48,7 @@ const INHERITED: [&str; 18] = [
     "JAVA_HOME",
     "GOPATH",
     "KUBECONFIG",
+    "ZELLIJ_SOCKET_DIR",
     "SSL_CERT_FILE",
     "NODE_EXTRA_CA_CERTS",
 ];

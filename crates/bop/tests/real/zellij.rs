@@ -127,3 +127,14 @@ fn on_a_terminal_the_user_is_put_in_the_session_and_the_agent_is_kept_out_of_it(
     world.wait("the report", || client.printed().contains("Landed"));
     assert_eq!(world.read("sockets"), "");
 }
+
+#[test]
+fn a_session_link_leads_to_the_jobs_tab() {
+    let desk = Desk::new();
+    desk.0.ok(&["run", "--zellij", "Say hello"]);
+    let (session, pane) = desk.pane_of("say-hello");
+    let _client = desk.on_terminal("bop open --hold bop://card/say-hello/session");
+    desk.wait_for_focus(&session, &pane);
+    desk.0.signal("go");
+    desk.0.wait_for("say-hello", "merged");
+}
