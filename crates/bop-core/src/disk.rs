@@ -1,7 +1,7 @@
 //! Files, written in the order that a power cut needs and read within limits.
 
 use std::fs::{File, Permissions, TryLockError};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -120,10 +120,14 @@ pub enum Durability {
 
 /// Replaces a file whole: a reader sees the old content or the new, never a part.
 pub fn write(path: &Path, content: impl AsRef<[u8]>, durability: Durability) -> Result<()> {
-    let attempt = || -> io::Result<()> {
+    write_from(path, content.as_ref(), durability)
+}
+
+pub fn write_from(path: &Path, mut content: impl Read, durability: Durability) -> Result<()> {
+    let mut attempt = || -> io::Result<()> {
         let mut builder = tempfile::Builder::new();
         let mut file = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(folder_of(path))?;
-        file.as_file_mut().write_all(content.as_ref())?;
+        io::copy(&mut content, file.as_file_mut())?;
         if durability == Durability::Synced {
             file.as_file().sync_data()?;
         }

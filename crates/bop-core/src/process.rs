@@ -11,8 +11,9 @@ use std::io::{ErrorKind, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,7 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
 /// How long a process has between SIGTERM and SIGKILL.
@@ -343,6 +345,23 @@ pub fn end_process(pid: u32, started: Timestamp) -> Result<()> {
     end_all(None, |process| {
         process.pid().as_u32() == pid && process.start_time().abs_diff(started.as_second() as u64) <= 1
     })
+}
+
+/// Whether this process has been asked to stop.
+pub struct StopSignal(Arc<AtomicBool>);
+
+impl StopSignal {
+    pub fn catch() -> Result<Self> {
+        let flag = Arc::default();
+        for signal in [SIGTERM, SIGINT, SIGHUP] {
+            signal_hook::flag::register(signal, Arc::clone(&flag))?;
+        }
+        Ok(Self(flag))
+    }
+
+    pub fn has_come(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 /// Asks a process to stop.

@@ -9,9 +9,9 @@ use bop_core::board::index::Index;
 use bop_core::board::journal::{self, Today, Usage};
 use bop_core::board::service::Service;
 use bop_core::board::{Board, State, job, poker, trouble};
-use bop_core::disk;
-use bop_core::dispatch::lease;
+use bop_core::disk::{self, KIB};
 use bop_core::dispatch::plan::{Plan, Planner, Until};
+use bop_core::dispatch::{cluster, lease};
 use bop_core::factory::Factory;
 use bop_core::format::meta::Subtask;
 use bop_core::gate;
@@ -139,7 +139,10 @@ pub fn rows<'a>(
             State::Failed => {
                 Some((card.meta.failure_reason.clone().unwrap_or("no reason was recorded".into()), true))
             }
-            State::Running if lease::live(card)?.is_some() => None,
+            State::Running if lease::live(card)?.is_some() => {
+                disk::read_tail(&card.logs().join(cluster::WAITING_FILE), 0, KIB)?
+                    .map(|reason| (reason, false))
+            }
             State::Running if dispatching => {
                 Some(("its runner is gone; its work is being saved".into(), false))
             }

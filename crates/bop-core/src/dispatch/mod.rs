@@ -1,5 +1,7 @@
 //! The dispatcher: starts a runner for each card that is ready, and reaps the runs that have died.
 
+mod attempt;
+pub mod cluster;
 pub mod lease;
 pub mod plan;
 mod prompt;
@@ -27,6 +29,7 @@ use crate::board::journal::Today;
 use crate::board::service::{Mode, Service};
 use crate::board::{Board, State, job, trouble};
 use crate::factory::{self, Factory, Log, Next, Shift};
+use crate::format::config::Executor;
 use crate::format::{self, names};
 use crate::machine::Machine;
 use crate::process;
@@ -127,7 +130,10 @@ impl Dispatcher {
             return Ok(Next::Exit);
         }
         let running = !self.launched.is_empty() || shift.watch.index.cards(State::Running).len() > 0;
-        if !running && shift.mode == Mode::Forever {
+        if !running
+            && shift.mode == Mode::Forever
+            && shift.factory.settings.config.executor == Executor::Local
+        {
             self.warm_up(shift);
         }
         let patience = patience.into_iter().chain(running.then_some(PATROL)).min();
@@ -152,7 +158,7 @@ impl Dispatcher {
         }
         self.reap_orphans(shift)?;
         // What is left belongs to cards that were moved or deleted during a run.
-        match Workspace::salvage(&shift.factory, None) {
+        match settle::salvage(&shift.factory, None) {
             Ok(notes) => notes.iter().for_each(|note| shift.log.info(note)),
             Err(error) => shift.log.warn(&format!("{error:#}")),
         }

@@ -5,13 +5,13 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 
-use super::providers::{self, Adapter, MOCK, Rests};
+use super::providers::{self, Adapter, MOCK, Rests, Unusable};
 use crate::board::State;
 use crate::board::card::Card;
 use crate::board::index::Index;
 use crate::board::journal::Today;
 use crate::factory::Factory;
-use crate::format::config::Config;
+use crate::format::config::{Config, Executor};
 use crate::format::{self, names, some_of};
 use crate::machine::Machine;
 use crate::repo::git::{Git, short};
@@ -54,7 +54,7 @@ pub struct Planner<'a> {
     renamed: Option<Vec<Card>>,
     /// What stops every card.
     halt: Option<Wait>,
-    adapters: HashMap<(String, Option<String>), Result<Adapter, String>>,
+    adapters: HashMap<(String, Option<String>), Result<Adapter, Unusable>>,
     /// Jobs from which no chain of dependencies leads to a cycle.
     acyclic: HashSet<&'a str>,
     /// For a job that is in a cycle or leads to one, that cycle.
@@ -81,12 +81,18 @@ impl<'a> Planner<'a> {
             );
             halt = wait(Until::BoardFixed, reason);
         }
+        let rests = Rests::read(&factory.board);
+        if let Some(rest) = rests.of(&Adapter::cluster())
+            && factory.settings.config.executor == Executor::Kubernetes
+        {
+            halt = wait(Until::BoardFixed, rest.describe());
+        }
         Ok(Self {
             factory,
             machine,
             index,
             git: factory.repo.git(),
-            rests: Rests::read(&factory.board),
+            rests,
             template_specs: None,
             renamed: None,
             halt,
@@ -253,15 +259,13 @@ impl<'a> Planner<'a> {
         let is_stock = chain == Config::default().default_providers;
         let (mut reasons, mut unusable, mut resumes) = (Vec::new(), Vec::new(), None::<Timestamp>);
         for name in chain {
-            let resolve = || {
-                Adapter::resolve(factory, self.machine, name, model.map(String::as_str))
-                    .map_err(|error| error.to_string())
-            };
+            let resolve = || Adapter::resolve(factory, self.machine, name, model.map(String::as_str));
             match self.adapters.entry((name.to_owned(), model.cloned())).or_insert_with(resolve) {
-                Err(reason) => unusable.push(reason.clone()),
+                Err(why) => unusable.push(why.clone()),
                 Ok(adapter) => match self.rests.of(adapter) {
                     None => {
-                        self.passed_over.extend(unusable.into_iter().filter(|_| !is_stock));
+                        self.passed_over
+                            .extend(unusable.into_iter().filter(|_| !is_stock).map(|why| why.reason));
                         return Plan::Start(adapter.clone());
                     }
                     Some(rest) => {
@@ -273,13 +277,13 @@ impl<'a> Planner<'a> {
         }
         if is_stock {
             let count = unusable.len();
-            unusable.retain(|reason| !reason.contains("is not installed"));
+            unusable.retain(|why| !why.is_absent);
             reasons.extend(
                 (unusable.len() < count && resumes.is_none())
                     .then(|| "no other agent is on PATH, such as claude or codex".into()),
             );
         }
-        reasons.extend(unusable);
+        reasons.extend(unusable.into_iter().map(|why| why.reason));
         if reasons.is_empty() {
             reasons.push("it names no provider, and default_providers in config.toml is empty".into());
         }

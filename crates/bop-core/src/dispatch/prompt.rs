@@ -1,20 +1,41 @@
 //! What an agent is told.
 
+use std::path::Path;
+
 use anyhow::Result;
 
+use super::attempt::Route;
 use crate::board::card::{Card, MAX_RESULT_BYTES, MAX_SPEC_BYTES};
 use crate::board::{backlog, memory};
-use crate::disk::{self, KIB};
+use crate::disk::{self, Durability, KIB};
 use crate::factory::Factory;
-use crate::format::report::REVIEW_STAGE;
+use crate::repo::git::Git;
 
 /// A larger change is left for the reviewer to read with its own tools.
 const MAX_INLINE_DIFF: u64 = 32 * KIB;
 
-/// Where a reviewer's runner writes the job's changes, in the card's `logs/`.
-pub const DIFF_FILE: &str = "changes.diff";
+/// In the card's `logs/`: the prompt as sent, and the job's changes for a reviewer.
+pub const FILE: &str = "prompt.md";
+const DIFF_FILE: &str = "changes.diff";
 
-pub fn render(factory: &Factory, card: &Card, provider: &str) -> Result<String> {
+/// `output` is where the agent finds the card's `output/`.
+pub fn write(
+    factory: &Factory,
+    git: &Git,
+    card: &Card,
+    route: &Route,
+    provider: &str,
+    output: &Path,
+) -> Result<()> {
+    if card.meta.reviews() {
+        let file = format!("--output={}", card.logs().join(DIFF_FILE).display());
+        let range = format!("{}...{}", route.target_tip, route.start);
+        git.run(&["diff", "--no-ext-diff", "--no-textconv", "--no-color", &file, &range, "--"])?;
+    }
+    disk::write(&card.logs().join(FILE), render(factory, card, provider, output)?, Durability::Volatile)
+}
+
+fn render(factory: &Factory, card: &Card, provider: &str, output: &Path) -> Result<String> {
     let (board, meta) = (&factory.board, &card.meta);
     let input = |name: &str| -> Result<String> {
         Ok(disk::read_tail(&card.input().join(name), 0, 2 * MAX_RESULT_BYTES)?
@@ -36,7 +57,7 @@ pub fn render(factory: &Factory, card: &Card, provider: &str) -> Result<String> 
         (board.system_context()?, board.stage_instructions(meta.stage())?, memory::recall(board)?);
     let (glyph, number, count) =
         (meta.glyph.clone().unwrap_or_default(), meta.stage_index() + 1, meta.chain().len());
-    let reviews = meta.stage() == REVIEW_STAGE;
+    let reviews = meta.reviews();
 
     let body = match disk::read_text(&card.dir.join("prompt.md"), MAX_SPEC_BYTES)?
         .filter(|layout| !layout.trim().is_empty())
@@ -75,7 +96,7 @@ pub fn render(factory: &Factory, card: &Card, provider: &str) -> Result<String> 
             ),
             section("Checks that must pass", &criteria),
             section("Notes from earlier jobs", &memory),
-            if reviews { String::new() } else { extras(card) },
+            if reviews { String::new() } else { extras(card, output) },
         ]),
     };
     let conflicts: String = meta.conflicts.iter().map(|file| format!("\n- {file}")).collect();
@@ -97,7 +118,7 @@ pub fn render(factory: &Factory, card: &Card, provider: &str) -> Result<String> 
     ]) + "\n")
 }
 
-fn extras(card: &Card) -> String {
+fn extras(card: &Card, output: &Path) -> String {
     let deal = format!(
         " For work that belongs in separate jobs, write `cards.yaml` there: a list of `id` and `description`, with `depends_on: [{}]` if they build on your change.",
         card.job()
@@ -105,7 +126,7 @@ fn extras(card: &Card) -> String {
     let deal = if backlog::may_deal(&card.meta) { deal.as_str() } else { "" };
     format!(
         "If you learn something that later jobs here need, write it in a sentence or two to `memory.md` in {}.{deal}",
-        card.output().display()
+        output.display()
     )
 }
 

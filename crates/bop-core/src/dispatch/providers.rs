@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::board::Board;
 use crate::disk::{self, Durability, Flock};
 use crate::factory::Factory;
+use crate::format::config::Executor;
 use crate::format::meta::Meta;
 use crate::format::report::{EXIT_LIMITED, Report};
 use crate::format::{self, local_time};
@@ -26,7 +27,7 @@ const LONGEST_COOLDOWN_SECONDS: i64 = 3600;
 const LONGEST_WAIT_FOR_USER_SECONDS: i64 = 600;
 
 /// A provider, ready to be started for one stage.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Adapter {
     pub provider: String,
     pub model: Option<String>,
@@ -34,6 +35,14 @@ pub struct Adapter {
     pub program: Option<PathBuf>,
     pub rate_limit_exit: u8,
     pub env: BTreeMap<String, String>,
+}
+
+/// Why a provider cannot be used, and how to put that right.
+#[derive(Clone, Debug)]
+pub struct Unusable {
+    pub reason: String,
+    /// Whether it is a built-in provider whose agent is not installed.
+    pub is_absent: bool,
 }
 
 /// The providers of a card's current stage, in the order that they are tried.
@@ -49,9 +58,21 @@ pub fn chain<'a>(factory: &'a Factory, meta: &'a Meta) -> Vec<&'a str> {
 }
 
 impl Adapter {
-    /// An error says why the provider cannot be used, and how to put that right.
-    pub fn resolve(factory: &Factory, machine: &Machine, name: &str, model: Option<&str>) -> Result<Self> {
+    /// Under this name the cluster rests when it will not run pods.
+    pub fn cluster() -> Self {
+        Self { provider: "kubernetes".into(), ..Self::default() }
+    }
+
+    /// A run in a cluster looks for the program when it gets there.
+    pub fn resolve(
+        factory: &Factory,
+        machine: &Machine,
+        name: &str,
+        model: Option<&str>,
+    ) -> Result<Self, Unusable> {
         let entry = factory.settings.providers.providers.get(name).cloned().unwrap_or_default();
+        let unusable = |reason| Unusable { reason, is_absent: false };
+        let is_here = factory.settings.config.executor == Executor::Local;
         let mut adapter = Self {
             provider: name.to_owned(),
             model: model.map(String::from),
@@ -60,40 +81,42 @@ impl Adapter {
             env: entry.env,
         };
         let search_path = adapter.env.get("PATH").map(Into::into).or(std::env::var_os("PATH"));
-        let find =
-            |program: &Path| which::which_in(program, search_path.as_ref(), &factory.repo.at.root).ok();
-        let check_interpreter =
-            |program: &Path| match process::missing_interpreter(program, search_path.as_ref()) {
-                Some(interpreter) => bail!("{name} needs `{interpreter}`, which is not there; install that"),
-                None => Ok(()),
-            };
+        let find = |program: &Path| match is_here {
+            true => which::which_in(program, search_path.as_ref(), &factory.repo.at.root).ok(),
+            false => Some(program.to_owned()),
+        };
+        let check_interpreter = |program: &Path| {
+            let missing = process::missing_interpreter(program, search_path.as_ref()).filter(|_| is_here);
+            missing.map_or(Ok(()), |it| {
+                Err(unusable(format!("{name} needs `{it}`, which is not there; install that")))
+            })
+        };
         if let Some(command) = entry.command {
             let path = machine.resolve(&factory.repo.at.root, &command);
-            let program = find(&path).or_else(|| find(&command)).with_context(|| {
+            let program = find(&path).or_else(|| find(&command)).ok_or_else(|| {
                 let cause = if path.is_file() {
                     "is not executable; run `chmod +x` on it"
                 } else {
                     "is not there; correct providers.json"
                 };
-                format!("{name}'s command {} {cause}", path.display())
+                unusable(format!("{name}'s command {} {cause}", path.display()))
             })?;
             check_interpreter(&program)?;
             adapter.program = Some(program);
             adapter.rate_limit_exit = entry.rate_limit_exit.unwrap_or(EXIT_LIMITED);
             return Ok(adapter);
         }
-        let Some(builtin) = machine.builtin(name) else {
-            bail!("{name} is no built-in provider, and providers.json gives it no command")
-        };
+        let builtin = machine.builtin(name).ok_or_else(|| {
+            unusable(format!("{name} is no built-in provider, and providers.json gives it no command"))
+        })?;
         if let Some(program) = builtin.program {
-            let program = find(program.as_ref())
-                .with_context(|| format!("{name} is not installed (`{program}` is not on PATH)"))?;
-            check_interpreter(&program)?;
+            let reason = format!("{name} is not installed (`{program}` is not on PATH)");
+            check_interpreter(&find(program.as_ref()).ok_or(Unusable { reason, is_absent: true })?)?;
         }
-        if let (Confinement::Missing(advice), true) = (&factory.confinement, name != MOCK) {
-            bail!(
+        if let (Confinement::Missing(advice), true) = (&factory.confinement, is_here && name != MOCK) {
+            return Err(unusable(format!(
                 "{name} will not be run unconfined: {advice}, or set `enabled = false` under `[sandbox]` in config.toml"
-            );
+            )));
         }
         adapter.model = adapter.model.filter(|model| (builtin.serves)(model));
         Ok(adapter)
@@ -204,13 +227,15 @@ impl Rests {
         (needs_user && !told).then_some(rest)
     }
 
-    /// Forgets the ended rests of a provider that has served.
-    pub fn served(&mut self, adapter: &Adapter) {
-        self.0.retain(|rest| !rest.covers(adapter) || rest.until > format::now());
+    /// Forgets the ended rests of those that have served.
+    pub fn served(&mut self, adapters: &[&Adapter]) {
+        self.0.retain(|rest| {
+            !adapters.iter().any(|adapter| rest.covers(adapter)) || rest.until > format::now()
+        });
     }
 
-    pub fn knows(&self, adapter: &Adapter) -> bool {
-        self.0.iter().any(|rest| rest.covers(adapter))
+    pub fn knows(&self, adapters: &[&Adapter]) -> bool {
+        self.0.iter().any(|rest| adapters.iter().any(|adapter| rest.covers(adapter)))
     }
 
     /// Lets providers that needed the user be tried again, as the user has just acted.
@@ -227,13 +252,7 @@ mod tests {
     use super::*;
 
     fn adapter(model: &str) -> Adapter {
-        Adapter {
-            provider: "p".into(),
-            model: Some(model.into()),
-            program: None,
-            rate_limit_exit: 75,
-            env: BTreeMap::new(),
-        }
+        Adapter { provider: "p".into(), model: Some(model.into()), ..Adapter::default() }
     }
 
     #[test]

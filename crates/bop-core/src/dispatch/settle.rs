@@ -5,7 +5,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
+use super::cluster::{self, Remote};
 use super::lease::Lease;
 use super::providers::Rests;
 use crate::board::card::{Card, Locked};
@@ -29,7 +31,7 @@ const MAX_DEATHS: u32 = 3;
 /// How long a runner that was asked to stop has to save its work.
 const STOP_PATIENCE: Duration = Duration::from_secs(15);
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Ending {
     pub outcome: Outcome,
     pub reason: String,
@@ -57,6 +59,17 @@ impl Ending {
             summary: None,
         }
     }
+}
+
+impl From<anyhow::Error> for Ending {
+    fn from(error: anyhow::Error) -> Self {
+        Self::new(Outcome::Failed, format!("{error:#}"))
+    }
+}
+
+/// Saves the work that dead runs left, here or in pods: those of `job`, or all. Returns lines for the card's log.
+pub(super) fn salvage(factory: &Factory, job: Option<&str>) -> Result<Vec<String>> {
+    Ok([Workspace::salvage(factory, job)?, Remote::salvage(factory, job)?].concat())
 }
 
 /// `output/run.json`. All of it is optional, so a field that makes no sense is left out and the rest is kept.
@@ -136,7 +149,7 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
     let mut meta = Meta { dealt, ..card.meta.clone() };
     let rejection = if ending.outcome == Outcome::Success { job::rejection_by_review(&card)? } else { None };
     let sequel = rejection.unwrap_or_else(|| sequel(&meta, &ending));
-    let budget = meta.stage_budgets.get(meta.stage()).copied();
+    let budget = meta.budget();
     if let Some(run) = meta.runs.last_mut().filter(|run| run.outcome.is_none()) {
         let Report { model, prompt_tokens, completion_tokens, cost_usd, .. } = ending.report;
         let overrun = completion_tokens.zip(budget).filter(|(used, budget)| used > budget);
@@ -220,12 +233,14 @@ pub(super) fn reap(
     }) {
         return job::carry_on(&factory.board, &factory.settings.config, &mut card).map(|()| true);
     }
-    let mut ending =
-        Ending { report: read_report(&card)?, ..Ending::new(Outcome::Died, "its runner died".into()) };
-    match Workspace::salvage(factory, Some(card.job())) {
+    let mut ending = Ending::new(Outcome::Died, "its runner died".into());
+    match salvage(factory, Some(card.job())) {
         Ok(notes) => note(&card, &notes)?,
+        // Its agent may still be at work.
+        Err(error) if error.is::<cluster::Refusal>() => return Err(error),
         Err(error) => (ending.outcome, ending.reason) = (Outcome::Failed, format!("{error:#}")),
     }
+    ending.report = read_report(&card)?;
     settle(factory, card, ending).map(|()| true)
 }
 

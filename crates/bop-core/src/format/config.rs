@@ -24,12 +24,14 @@ pub struct Config {
     pub gate: Gate,
     pub workspace: Workspace,
     pub sandbox: Sandbox,
+    pub kubernetes: Kubernetes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Executor {
     Local,
+    Kubernetes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,6 +58,25 @@ pub struct Sandbox {
     pub expose: Vec<String>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Kubernetes {
+    pub namespace: Option<String>,
+    pub image: String,
+    pub secret: Option<String>,
+    pub resources: Resources,
+    /// How long a pod may take to start.
+    pub start_seconds: u64,
+}
+
+/// As in a container's spec.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Resources {
+    requests: BTreeMap<String, serde_json::Value>,
+    limits: BTreeMap<String, serde_json::Value>,
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -72,6 +93,7 @@ impl Default for Config {
             gate: Gate::default(),
             workspace: Workspace::default(),
             sandbox: Sandbox::default(),
+            kubernetes: Kubernetes::default(),
         }
     }
 }
@@ -85,6 +107,18 @@ impl Default for Workspace {
 impl Default for Sandbox {
     fn default() -> Self {
         Self { enabled: true, writable: Vec::new(), expose: Vec::new() }
+    }
+}
+
+impl Default for Kubernetes {
+    fn default() -> Self {
+        Self {
+            namespace: None,
+            image: String::new(),
+            secret: None,
+            resources: Resources::default(),
+            start_seconds: 600,
+        }
     }
 }
 
@@ -116,6 +150,10 @@ impl Config {
         ensure!(
             config.max_cost_per_day.is_none_or(|cap| cap >= 0.0),
             "max_cost_per_day: must not be negative"
+        );
+        ensure!(
+            config.executor == Executor::Local || !config.kubernetes.image.is_empty(),
+            "the executor is kubernetes, and no image is named; set `image` under `[kubernetes]`"
         );
         config.gate.protected_paths()?;
         Ok((config, unknown))

@@ -285,6 +285,15 @@ impl Meta {
     }
 
     /// Where the current stage is in [`Self::chain`], from 0.
+    pub fn reviews(&self) -> bool {
+        self.stage() == super::report::REVIEW_STAGE
+    }
+
+    /// The current stage's cap on output tokens.
+    pub fn budget(&self) -> Option<u64> {
+        self.stage_budgets.get(self.stage()).copied().filter(|&budget| budget > 0)
+    }
+
     pub fn stage_index(&self) -> usize {
         self.stage_chain.iter().position(|stage| stage == self.stage()).unwrap_or(0)
     }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -299,6 +300,24 @@ impl Git {
     /// Moves a ref, provided that it is at `old`. `None` means that it must not exist.
     pub fn move_ref(&self, name: &str, old: Option<&str>, new: &str, why: &str) -> Result<()> {
         self.run(&["update-ref", "-m", why, name, new, old.unwrap_or("")]).map(drop)
+    }
+
+    /// Writes a pack of what `revisions` need, which are lines as `git pack-objects --revs` reads them.
+    pub fn pack(&self, revisions: &str, to: File) -> Result<()> {
+        let mut pack =
+            self.command(&["pack-objects", "--revs", "--stdout", "--window=0", "--delta-base-offset", "-q"]);
+        self.finish("pack-objects", pack.stdin(Stdio::piped()).stdout(to), revisions)
+    }
+
+    /// Runs a command that reads a pack.
+    pub fn read_pack(&self, args: &[&str], pack: File) -> Result<()> {
+        self.finish(args[0], self.command(args).stdin(pack).stdout(Stdio::null()), "")
+    }
+
+    fn finish(&self, name: &str, command: &mut Command, input: &str) -> Result<()> {
+        let output =
+            process::collect(process::spawn(command.stderr(Stdio::piped()))?, input.as_bytes(), TIME_LIMIT)?;
+        succeeded(name.as_ref(), output.with_context(|| format!("git {name} took too long"))?).map(drop)
     }
 
     /// Copies what `tips` need from `source`, apart from what `known` commits hold. git checks each object.

@@ -1,13 +1,17 @@
 //! Readies a workspace: the commit's files, its submodules, and the files that `.worktreeinclude` names.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::mirror::Seed;
 use super::{Contents, Submodule, Workspace, changed_at};
-use crate::disk::{self, Durability, KIB};
+use crate::disk::{self, Durability, MIB};
+use crate::factory::Factory;
+use crate::repo::Repo;
 use crate::repo::git::{self, Git};
+
+pub const INCLUDE_FILE: &str = ".worktreeinclude";
 
 impl Workspace<'_> {
     /// Makes the workspace hold `commit` and nothing of its last user's, apart from `workspace.keep`.
@@ -26,8 +30,8 @@ impl Workspace<'_> {
         let mirror = self.mirror();
         mirror.check_out(commit, &self.contents.keep, &self.contents.kept)?;
         disk::remove(&self.dir.join("tmp"))?;
-        self.fill_submodules(git, Path::new(""), commit)?;
-        self.copy_included(git)?;
+        self.fill_submodules(commit)?;
+        self.copy_included(commit)?;
         let tags = disk::if_found(fs_err::read(self.factory.pool.dir.join("tags")))?.unwrap_or_default();
         let branches =
             [(repo.target.as_str(), target_tip)].into_iter().chain(branch.map(|branch| (branch, commit)));
@@ -35,75 +39,29 @@ impl Workspace<'_> {
         mirror.exclude(&self.contents.kept, &self.contents.included)
     }
 
-    /// Fills submodules from the user's own copies of them, as the network may need keys that are hidden.
-    fn fill_submodules(&mut self, git: &Git, within: &Path, commit: &str) -> Result<()> {
-        if git.lookup(&format!("{commit}:.gitmodules"))?.is_none() {
-            return Ok(());
-        }
-        let repo = &self.factory.repo;
-        for entry in git::fields(&git.feed(&["ls-tree", "-r", "-z", commit], &[])?) {
-            let Some(rest) = entry.strip_prefix(b"160000 commit ") else { continue };
-            let (commit, path) =
-                rest.split_at(rest.iter().position(|&byte| byte == b'\t').unwrap_or_default());
-            let (commit, path) =
-                (String::from_utf8_lossy(commit).into_owned(), within.join(git::path(&path[1..])));
-            if repo
-                .shared_settings
-                .get(&format!("submodule.{}.active", path.display()))
-                .is_some_and(|active| active == "false")
-            {
+    fn fill_submodules(&mut self, commit: &str) -> Result<()> {
+        for (path, submodule) in submodules(&self.factory.repo, &self.git, Path::new(""), commit)? {
+            let Some(submodule) = submodule else {
                 // git cleans nothing in a submodule's folder.
                 disk::entries(&self.tree.join(&path))?.iter().try_for_each(|left| disk::remove(left))?;
                 continue;
-            }
-            let source = repo.at.root.join(&path);
-            let advice = || {
-                format!(
-                    "your checkout lacks commit {} of the submodule {1}; run `git submodule update --init --recursive` there, \
-                     or `git config submodule.{1}.active false` to go without it",
-                    git::short(&commit),
-                    path.display()
-                )
             };
-            ensure!(source.join(".git").exists(), advice());
-            let git = Git::discover(&source);
-            git.lookup(&commit)?.with_context(advice)?;
-            let git_dir = git.run(&["rev-parse", "--path-format=absolute", "--git-common-dir"])?.into();
-            let submodule = Submodule { path: path.clone(), git_dir, commit: commit.clone() };
-            let mirror = self.submodule_mirror(&submodule);
-            mirror.check_out(&commit, &self.contents.keep, &[])?;
-            mirror.write_git_dir(&Seed {
-                commit: &commit,
-                branch: None,
-                branches: Vec::new(),
-                tags: Vec::new(),
-            })?;
+            let (mirror, commit) = (self.submodule_mirror(&submodule), &submodule.commit);
+            mirror.check_out(commit, &self.contents.keep, &[])?;
+            mirror.write_git_dir(&Seed { commit, branch: None, branches: Vec::new(), tags: Vec::new() })?;
             self.contents.submodules.push(submodule);
-            self.fill_submodules(&git, &path, &commit)?;
         }
         Ok(())
     }
 
-    fn copy_included(&mut self, git: &Git) -> Result<()> {
-        let root = &self.factory.repo.at.root;
-        let Some(patterns) = disk::read_text(&root.join(".worktreeinclude"), 1024 * KIB)? else {
-            return Ok(());
-        };
-        let patterns =
-            patterns.lines().map(str::trim_end).filter(|line| !line.is_empty() && !line.starts_with('#'));
-        let mut args =
-            ["ls-files", "-z", "--others", "--ignored", "--exclude=/.no-pattern"].map(String::from).to_vec();
-        args.extend(patterns.map(|pattern| format!("--exclude={pattern}")));
-        let checkout = if self.factory.repo.at.jj { self.factory.repo.git() } else { Git::discover(root) };
-        for file in checkout.paths(&args)?.into_iter().filter(|file| root.join(file).is_file()) {
-            let (from, to) = (fs_err::canonicalize(root.join(&file))?, self.tree.join(&file));
-            let tracked = git.lookup(&format!("{}:{}", self.contents.commit, file.display()))?.is_some();
+    fn copy_included(&mut self, commit: &str) -> Result<()> {
+        for file in included_files(self.factory, &self.git, commit)? {
             // A link on the job's branch must not lead the copy out of the workspace.
-            let linked = file.ancestors().skip(1).any(|folder| self.tree.join(folder).is_symlink());
-            if !tracked && !linked && !root.join(&file).starts_with(self.factory.board.dir()) {
+            if !file.ancestors().skip(1).any(|folder| self.tree.join(folder).is_symlink()) {
+                let (from, to) = (self.factory.repo.at.root.join(&file), self.tree.join(&file));
                 fs_err::create_dir_all(to.parent().unwrap_or(&self.tree))?;
                 disk::remove(&to)?;
-                disk::clone_tree(&from, &to, Durability::Volatile)?;
+                disk::clone_tree(&fs_err::canonicalize(from)?, &to, Durability::Volatile)?;
                 self.contents.included.insert(file);
             }
         }
@@ -118,4 +76,68 @@ impl Workspace<'_> {
             placed.into_iter().map(|file| (file.clone(), changed_at(&self.tree.join(file)))).collect();
         mirror.exclude(&self.contents.kept, self.contents.included.iter().chain(self.contents.placed.keys()))
     }
+}
+
+/// The submodules of `commit`, each before those inside it, and `None` for one that the user goes without. They
+/// come from the user's own copies, as the network may need keys that are hidden.
+pub fn submodules(
+    repo: &Repo,
+    git: &Git,
+    within: &Path,
+    commit: &str,
+) -> Result<Vec<(PathBuf, Option<Submodule>)>> {
+    let mut found = Vec::new();
+    if git.lookup(&format!("{commit}:.gitmodules"))?.is_none() {
+        return Ok(found);
+    }
+    for entry in git::fields(&git.feed(&["ls-tree", "-r", "-z", commit], &[])?) {
+        let Some(rest) = entry.strip_prefix(b"160000 commit ") else { continue };
+        let (commit, path) = rest.split_at(rest.iter().position(|&byte| byte == b'\t').unwrap_or_default());
+        let (commit, path) =
+            (String::from_utf8_lossy(commit).into_owned(), within.join(git::path(&path[1..])));
+        let active = repo.shared_settings.get(&format!("submodule.{}.active", path.display()));
+        if active.is_some_and(|active| active == "false") {
+            found.push((path, None));
+            continue;
+        }
+        let source = repo.at.root.join(&path);
+        let advice = || {
+            format!(
+                "your checkout lacks commit {} of the submodule {1}; run `git submodule update --init --recursive` there, \
+                 or `git config submodule.{1}.active false` to go without it",
+                git::short(&commit),
+                path.display()
+            )
+        };
+        ensure!(source.join(".git").exists(), advice());
+        let git = Git::discover(&source);
+        git.lookup(&commit)?.with_context(advice)?;
+        let git_dir = git.run(&["rev-parse", "--path-format=absolute", "--git-common-dir"])?.into();
+        let inner = submodules(repo, &git, &path, &commit)?;
+        found.push((path.clone(), Some(Submodule { path, git_dir, commit })));
+        found.extend(inner);
+    }
+    Ok(found)
+}
+
+/// The files of the user's checkout that `.worktreeinclude` names, and that `commit` lacks.
+pub fn included_files(factory: &Factory, git: &Git, commit: &str) -> Result<Vec<PathBuf>> {
+    let (repo, mut files) = (&factory.repo, Vec::new());
+    let Some(patterns) = disk::read_text(&repo.at.root.join(INCLUDE_FILE), MIB)? else { return Ok(files) };
+    let patterns =
+        patterns.lines().map(str::trim_end).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let mut args =
+        ["ls-files", "-z", "--others", "--ignored", "--exclude=/.no-pattern"].map(String::from).to_vec();
+    args.extend(patterns.map(|pattern| format!("--exclude={pattern}")));
+    let checkout = if repo.at.jj { repo.git() } else { Git::discover(&repo.at.root) };
+    for file in checkout.paths(&args)? {
+        let place = repo.at.root.join(&file);
+        if place.is_file()
+            && !place.starts_with(factory.board.dir())
+            && git.lookup(&format!("{commit}:{}", file.display()))?.is_none()
+        {
+            files.push(file);
+        }
+    }
+    Ok(files)
 }

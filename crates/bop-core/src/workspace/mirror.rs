@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::sweep::{self, Sweep};
+use super::{Contents, changed_at};
 use crate::disk::{self, MIB};
 use crate::repo::Repo;
 use crate::repo::git::{self, Git, Oid};
@@ -43,16 +44,6 @@ pub struct Snapshot {
     pub others: BTreeSet<Oid>,
     /// Why the agent's own commits are left out, if they are.
     pub trouble: Option<String>,
-}
-
-/// What in a checkout is not the agent's work.
-pub struct Foreign<'a> {
-    /// `workspace.keep`, and those of its patterns that apply to the top of the checkout.
-    pub keep: &'a [String],
-    pub kept: &'a [String],
-    /// Left out even if the agent committed them.
-    pub secrets: &'a BTreeSet<PathBuf>,
-    pub is_placed: &'a dyn Fn(&Path) -> bool,
 }
 
 impl Mirror {
@@ -244,7 +235,7 @@ impl Mirror {
 
     /// Commits the checkout as it is, on top of whatever the agent committed. `known` starts with the commit
     /// that was checked out.
-    pub fn snapshot(&self, known: &[&str], foreign: &Foreign, message: &str) -> Result<Snapshot> {
+    pub(super) fn snapshot(&self, known: &[&str], contents: &Contents, message: &str) -> Result<Snapshot> {
         sweep::grant(&self.tree, 0o700)?;
         // The files are saved even if the agent broke its repository.
         let ((head, mut others), trouble) = match self.import_commits(known) {
@@ -257,30 +248,96 @@ impl Mirror {
             _ => known[0].to_owned(),
         };
         others.remove(&head);
-        if head != known[0] && foreign.secrets.is_empty() && self.is_all_committed(&head, foreign)? {
+        if head != known[0] && contents.included.is_empty() && self.is_all_committed(&head, contents)? {
             return Ok(Snapshot { commit: head, others, trouble });
         }
 
-        // On a copy of the index, so that this can be repeated, and so that the next checkout writes afresh
-        // all that the agent touched. git replaces an index and never writes into one, so a link will do.
-        let copy = self.index.with_added_extension("saving");
+        let git = self.on_copy_of_index(&head, head == known[0])?;
+        let sweep = Sweep::of(&self.tree, &self.index_copy(), &head, &contents.keep)?;
+        let suspects: Vec<_> = sweep.touched.iter().chain(&sweep.new_files).cloned().collect();
+        let only = Some(suspects)
+            .filter(|suspects| sweep.is_complete(&contents.kept) && suspects.len() <= MAX_PATHSPECS);
+        let (nested, mut gone) = self.nested_repositories(&git, sweep)?;
+        let files = match only {
+            Some(only) if only.is_empty() => Vec::new(),
+            only => self.files_to_save(&git, &head, nested, &only.unwrap_or_default(), contents)?,
+        };
+        gone.extend(contents.included.iter().filter(|_| head != known[0]).cloned());
+        Ok(Snapshot { commit: self.commit_files(&git, head, files, gone, message)?, others, trouble })
+    }
+
+    /// As [`Self::snapshot`], without the agent's commits and nested repositories. It leaves the checkout alone.
+    pub(super) fn checkpoint(&self, contents: &Contents, message: &str) -> Result<Oid> {
+        let (git, head) = (self.on_copy_of_index(&contents.commit, true)?, &contents.commit);
+        let files = self.files_to_save(&git, head, Vec::new(), &[], contents)?;
+        self.commit_files(&git, head.clone(), files, Vec::new(), message)
+    }
+
+    fn index_copy(&self) -> PathBuf {
+        self.index.with_added_extension("saving")
+    }
+
+    /// Saving works on a copy, so that it can be repeated, and so that the next checkout writes afresh all that
+    /// the agent touched. git replaces an index and never writes into one, so a link will do.
+    fn on_copy_of_index(&self, head: &str, is_checked_out: bool) -> Result<Git> {
+        let copy = self.index_copy();
         disk::remove(&copy)?;
         disk::remove(&copy.with_added_extension("lock"))?;
         let linked = disk::if_found(fs_err::hard_link(&self.index, &copy))?.is_some();
         let git = self.git.clone().with_index(&copy);
-        if head != known[0] || !linked {
-            git.run(&["read-tree", "--reset", "-i", &head])?;
+        if !is_checked_out || !linked {
+            git.run(&["read-tree", "--reset", "-i", head])?;
         }
+        Ok(git)
+    }
 
-        let sweep = Sweep::of(&self.tree, &copy, &head, foreign.keep)?;
-        let suspects: Vec<_> = sweep.touched.iter().chain(&sweep.new_files).cloned().collect();
-        let only = Some(suspects)
-            .filter(|suspects| sweep.is_complete(foreign.kept) && suspects.len() <= MAX_PATHSPECS);
-        let (nested, mut gone) = self.nested_repositories(&git, sweep)?;
-        let files = match only {
-            Some(only) if only.is_empty() => Vec::new(),
-            only => files_to_save(&git, &head, nested, &only.unwrap_or_default(), foreign)?,
+    /// What the agent changed since `head`, also in `nested` repositories. Those would be committed as pointers to
+    /// nowhere, but git looks into any folder where it tracks a file. So each is given one that does not exist,
+    /// and that is then listed as deleted.
+    fn files_to_save(
+        &self,
+        git: &Git,
+        head: &str,
+        mut nested: Vec<PathBuf>,
+        only: &[PathBuf],
+        contents: &Contents,
+    ) -> Result<Vec<PathBuf>> {
+        let is_placed = |file: &Path| {
+            contents.placed.get(file).is_some_and(|&at| at == changed_at(&self.tree.join(file)))
         };
+        let (mut opened, mut files) = (BTreeSet::new(), None);
+        loop {
+            nested.retain(|folder| !folder.ancestors().any(is_placed) && opened.insert(folder.clone()));
+            if let Some(files) = files.filter(|_| nested.is_empty()) {
+                return Ok(files);
+            }
+            let entry = |folder: &PathBuf| {
+                let mut entry = OsString::from(format!("100644 {head}\t"));
+                entry.push(folder.join(".bop-absent"));
+                entry
+            };
+            git.feed_paths(
+                &["update-index", "-z", "--index-info"],
+                &Vec::from_iter(nested.iter().map(entry)),
+            )?;
+            let mut listed = changed_files(git, &contents.kept, only)?;
+            listed.retain(|file| !is_placed(file) && !contents.included.contains(file));
+            // The sweep does not look into a folder that is named like a cache.
+            let is_folder = |file: &&PathBuf| file.as_os_str().as_encoded_bytes().ends_with(b"/");
+            nested = listed.iter().filter(is_folder).cloned().collect();
+            files = Some(listed);
+        }
+    }
+
+    /// `head`, or a commit after it that has `files` as they are now and lacks what is `gone`.
+    fn commit_files(
+        &self,
+        git: &Git,
+        head: Oid,
+        files: Vec<PathBuf>,
+        mut gone: Vec<PathBuf>,
+        message: &str,
+    ) -> Result<Oid> {
         let mut present = Vec::new();
         for file in files {
             let place = self.tree.join(&file);
@@ -294,7 +351,6 @@ impl Mirror {
                 gone.push(file);
             }
         }
-        gone.extend(foreign.secrets.iter().filter(|_| head != known[0]).cloned());
         let mut commit = head;
         if !present.is_empty() || !gone.is_empty() {
             git.feed_paths(&["update-index", "--force-remove", "-z", "--stdin"], &gone)?;
@@ -304,19 +360,19 @@ impl Mirror {
                 commit = self.git.commit(&tree, &[&commit], message, false)?;
             }
         }
-        Ok(Snapshot { commit, others, trouble })
+        Ok(commit)
     }
 
     /// Whether the agent's own index shows that the checkout is exactly `head`, which spares two processes.
     /// It is only read, and by bop itself. An agent that forged it would lose nothing but its own work.
-    fn is_all_committed(&self, head: &str, foreign: &Foreign) -> Result<bool> {
+    fn is_all_committed(&self, head: &str, contents: &Contents) -> Result<bool> {
         let index = self.tree.join(".git/index");
         let is_plain = index.symlink_metadata().is_ok_and(|index| index.is_file());
-        let Some(Ok(sweep)) = is_plain.then(|| Sweep::of(&self.tree, &index, head, foreign.keep)) else {
+        let Some(Ok(sweep)) = is_plain.then(|| Sweep::of(&self.tree, &index, head, &contents.keep)) else {
             return Ok(false);
         };
         let is_exact = sweep.touched.is_empty() && sweep.new_files.is_empty() && !sweep.is_racy;
-        Ok(is_exact && sweep.is_complete(foreign.kept) && sweep.tree == Some(self.git.tree_of(head)?))
+        Ok(is_exact && sweep.is_complete(&contents.kept) && sweep.tree == Some(self.git.tree_of(head)?))
     }
 
     /// The repositories within that are not submodules, and the folders that the agent committed as if they were.
@@ -353,37 +409,6 @@ impl Mirror {
 /// The path that ends an entry of a listing.
 fn after(separator: u8, entry: &[u8]) -> Option<PathBuf> {
     entry.splitn(2, |&byte| byte == separator).nth(1).map(git::path)
-}
-
-/// What the agent changed since `head`, also in `nested` repositories. Those would be committed as pointers to
-/// nowhere, but git looks into any folder where it tracks a file. So each is given one that does not exist,
-/// and that is then listed as deleted.
-fn files_to_save(
-    git: &Git,
-    head: &str,
-    mut nested: Vec<PathBuf>,
-    only: &[PathBuf],
-    foreign: &Foreign,
-) -> Result<Vec<PathBuf>> {
-    let (mut opened, mut files) = (BTreeSet::new(), None);
-    loop {
-        nested.retain(|folder| !folder.ancestors().any(foreign.is_placed) && opened.insert(folder.clone()));
-        if let Some(files) = files.filter(|_| nested.is_empty()) {
-            return Ok(files);
-        }
-        let entry = |folder: &PathBuf| {
-            let mut entry = OsString::from(format!("100644 {head}\t"));
-            entry.push(folder.join(".bop-absent"));
-            entry
-        };
-        git.feed_paths(&["update-index", "-z", "--index-info"], &Vec::from_iter(nested.iter().map(entry)))?;
-        let mut listed = changed_files(git, foreign.kept, only)?;
-        listed.retain(|file| !(foreign.is_placed)(file) && !foreign.secrets.contains(file));
-        // The sweep does not look into a folder that is named like a cache.
-        let is_folder = |file: &&PathBuf| file.as_os_str().as_encoded_bytes().ends_with(b"/");
-        nested = listed.iter().filter(is_folder).cloned().collect();
-        files = Some(listed);
-    }
 }
 
 /// `git status` and `git add` would not do: they run git in any nested repository, under settings that the

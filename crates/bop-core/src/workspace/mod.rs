@@ -26,7 +26,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
+pub use self::fill::INCLUDE_FILE;
+pub(crate) use self::fill::{included_files, submodules};
 use self::mirror::Mirror;
+pub use self::save::SAVED_REFS;
+pub(crate) use self::save::set_aside;
 use crate::board::Board;
 use crate::disk::{self, Durability, Flock};
 use crate::factory::Factory;
@@ -85,16 +89,16 @@ struct Contents {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Submodule {
-    path: PathBuf,
-    git_dir: PathBuf,
-    commit: Oid,
+pub(crate) struct Submodule {
+    pub path: PathBuf,
+    pub git_dir: PathBuf,
+    pub commit: Oid,
 }
 
 #[derive(Debug, Default)]
 pub struct Saved {
-    /// The commit that the job's branch is now at.
-    pub commit: Oid,
+    /// The commit that the job's branch is now at, unless no agent was started.
+    pub commit: Option<Oid>,
     /// Lines for the card's log, which name what was set aside.
     pub notes: Vec<String>,
     /// Why the work is not on the branch, if it had to be set aside.
@@ -138,7 +142,7 @@ impl Pool {
     }
 
     /// Workspaces hold copies of the user's code and secrets, so they are the user's alone.
-    fn make_dir(&self) -> Result<()> {
+    pub fn make_dir(&self) -> Result<()> {
         use std::os::unix::fs::DirBuilderExt;
         let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.dir);
         made.with_context(|| format!("cannot make {} for workspaces; set XDG_CACHE_HOME", self.dir.display()))
@@ -186,8 +190,12 @@ pub struct Workspace<'a> {
 impl<'a> Workspace<'a> {
     /// Takes the lowest free slot for a run.
     pub fn for_run(factory: &'a Factory, git: &Git, job: &str, run_id: &str) -> Result<Self> {
+        Self::from_slot(GATE_SLOT + 1, factory, git, job, run_id)
+    }
+
+    pub fn from_slot(first: usize, factory: &'a Factory, git: &Git, job: &str, run_id: &str) -> Result<Self> {
         let pool = &factory.pool;
-        for slot in (GATE_SLOT + 1..).filter(|&slot| !pool.claim_path(slot).exists()) {
+        for slot in (first..).filter(|&slot| !pool.claim_path(slot).exists()) {
             if let Some(workspace) =
                 pool.try_take(factory, git, slot)?.filter(|_| !pool.claim_path(slot).exists())
             {

@@ -3,17 +3,14 @@
 use std::io::Write;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bop_core::disk::{self, Durability, MIB};
 use bop_core::format::report::{EXIT_LIMITED, REVIEW_STAGE, Report, Verdict};
 use bop_core::machine::Builtin;
-use bop_core::process;
+use bop_core::process::{self, StopSignal};
 use jiff::Timestamp;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::Args;
 use super::progress::Progress;
@@ -39,7 +36,7 @@ pub struct Task {
     prompt_file: PathBuf,
     timeout: Option<Duration>,
     started: Instant,
-    signalled: Arc<AtomicBool>,
+    signal: StopSignal,
 }
 
 /// A variable of the environment. An empty one is absent.
@@ -49,10 +46,7 @@ pub fn variable(name: &str) -> Option<String> {
 
 impl Task {
     pub fn new(args: Args, builtin: &Builtin) -> Result<Self> {
-        let signalled = Arc::default();
-        for signal in [SIGTERM, SIGINT, SIGHUP] {
-            signal_hook::flag::register(signal, Arc::clone(&signalled))?;
-        }
+        let signal = StopSignal::catch()?;
         let workdir = fs_err::canonicalize(args.workdir)?;
         let output = variable("BOP_CARD_DIR").map(|card| path::absolute(Path::new(&card).join("output")));
         let output = output.transpose()?;
@@ -71,7 +65,7 @@ impl Task {
             prompt_file: args.prompt_file,
             timeout: args.timeout_seconds.map(Duration::from_secs),
             started: Instant::now(),
-            signalled,
+            signal,
         })
     }
 
@@ -110,7 +104,7 @@ impl Task {
 
     /// Fails once the run has to stop, whatever the agent is doing.
     pub fn may_go_on(&self, progress: &Progress) -> Result<(), Trouble> {
-        if self.signalled.load(Ordering::Relaxed) {
+        if self.signal.has_come() {
             return Err(Trouble::new(Kind::Failed, "was stopped by a signal"));
         }
         progress.within_budget()?;

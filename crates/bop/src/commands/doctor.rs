@@ -7,9 +7,10 @@ use bop_core::board::index::Index;
 use bop_core::board::service::Service;
 use bop_core::board::{Board, Settings, State};
 use bop_core::disk::{self, KIB};
-use bop_core::dispatch::lease;
 use bop_core::dispatch::providers::{Adapter, Rests};
+use bop_core::dispatch::{cluster, lease};
 use bop_core::factory::Factory;
+use bop_core::format::config::Executor;
 use bop_core::repo;
 use bop_core::workspace::sandbox::Confinement;
 use serde::{Deserialize, Serialize};
@@ -129,7 +130,10 @@ fn examine(app: &App) -> Result<Vec<Finding>> {
         ),
         Confinement::Missing(advice) => Level::Error.of("confinement", &advice),
     });
-    findings.extend(examine_agents(&settings, factory.as_ref())?);
+    findings.extend(match &factory {
+        Some(factory) if settings.config.executor == Executor::Kubernetes => examine_cluster(factory)?,
+        _ => examine_agents(&settings, factory.as_ref())?,
+    });
     Ok(findings)
 }
 
@@ -215,6 +219,40 @@ fn examine_collector(board: &Board) -> Result<Option<Finding>> {
     Ok(collector::url().map(|_| Level::Warning.unless("lineage", works(), "run `bop events --send`")))
 }
 
+/// The cluster, and which of the default providers its image has.
+fn examine_cluster(factory: &Factory) -> Result<Vec<Finding>> {
+    let (machine, Settings { config, providers, .. }) = (machine()?, &factory.settings);
+    let program = |name: &String| match providers.providers.get(name).and_then(|entry| entry.command.as_ref())
+    {
+        Some(command) if command.is_relative() && factory.repo.at.root.join(command).is_file() => Some("bop"),
+        Some(command) => command.to_str(),
+        None => machine.builtin(name).map(|builtin| builtin.program.unwrap_or("bop")),
+    };
+    let programs = Vec::from_iter(config.default_providers.iter().filter_map(program).chain(["git"]));
+    let found = match cluster::examine(factory, &programs) {
+        Ok(found) => found,
+        Err(error) => {
+            let fix = "see to the image, the Secret and your role, which `[kubernetes]` in config.toml names";
+            return Ok(vec![Finding {
+                detail: format!("{error:#}"),
+                fix: Some(fix.into()),
+                ..Level::Error.of("kubernetes", "")
+            }]);
+        }
+    };
+    let has = |program: &str| found.iter().any(|it| it == program);
+    let agents = Vec::from_iter(
+        config.default_providers.iter().filter(|name| program(name).is_some_and(has)).cloned(),
+    );
+    Ok(vec![if !has("git") {
+        Level::Error.of("kubernetes", "the image has no git; add it")
+    } else if agents.is_empty() {
+        Level::Error.of("kubernetes", "the image has none of `default_providers`; add one, or name another")
+    } else {
+        Level::Ok.of("kubernetes", &format!("a pod starts, and has {}", agents.join(", ")))
+    }])
+}
+
 /// The default providers, the user's own, and any other that is installed.
 fn examine_agents(settings: &Settings, factory: Option<&Factory>) -> Result<Vec<Finding>> {
     let (machine, defaults, own) =
@@ -237,8 +275,9 @@ fn examine_agents(settings: &Settings, factory: Option<&Factory>) -> Result<Vec<
                 }
             }
             Some(factory) => {
-                let found =
-                    Adapter::resolve(factory, &machine, name, None).map(|_| "its command is there".into());
+                let found = Adapter::resolve(factory, &machine, name, None)
+                    .map(|_| "its command is there".into())
+                    .map_err(|why| anyhow::anyhow!(why.reason));
                 Level::Error.unless(name, found, "correct config.toml or providers.json")
             }
             None => Level::Warning.of(name, "not checked; fix the errors above first"),

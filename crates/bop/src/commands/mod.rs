@@ -73,6 +73,8 @@ pub enum Command {
     /// Sees one run through. The dispatcher starts it
     #[command(hide = true)]
     Runner,
+    #[command(hide = true)]
+    Pod(service::Pod),
 }
 
 impl Command {
@@ -112,6 +114,7 @@ impl Command {
             Self::Completions(args) => args.run(),
             Self::Man(args) => args.run(app),
             Self::Runner => service::runner(),
+            Self::Pod(args) => args.run(),
         }
         .map(|()| ExitCode::SUCCESS)
     }

@@ -1,4 +1,4 @@
-//! The processes that do the work: the two services, and a runner.
+//! The processes that do the work: the two services, a runner and a pod.
 
 use std::io::{self, BufReader};
 use std::num::NonZeroUsize;
@@ -6,6 +6,7 @@ use std::thread;
 
 use anyhow::Result;
 use bop_core::board::service::Mode;
+use bop_core::dispatch::cluster::pod;
 use bop_core::{dispatch, gate, process};
 
 use crate::ui::ServiceLog;
@@ -85,4 +86,21 @@ impl MergeGate {
 
 pub fn runner() -> Result<()> {
     dispatch::runner::run(&serde_json::from_reader(BufReader::new(io::stdin()))?, &machine()?)
+}
+
+/// Makes a run's attempt in its pod. A Job starts it
+#[derive(clap::Args)]
+pub struct Pod {
+    /// The version of bop that the board has
+    #[arg(required_unless_present = "answer")]
+    board_version: Option<String>,
+    /// Answer the board's runner instead
+    #[arg(long)]
+    answer: bool,
+}
+
+impl Pod {
+    pub fn run(self) -> Result<()> {
+        self.board_version.map_or_else(pod::answer, |version| pod::work(&machine()?, &version))
+    }
 }

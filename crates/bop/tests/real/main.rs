@@ -5,12 +5,14 @@ mod adapters;
 #[path = "../adapters/bench.rs"]
 mod bench;
 mod browser;
+mod cluster;
 mod completions;
 mod confinement;
 mod corpus;
 mod desktop;
 mod disks;
 mod flow;
+mod kubernetes;
 
 mod lineage;
 mod manual;

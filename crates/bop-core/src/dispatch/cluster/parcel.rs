@@ -1,0 +1,303 @@
+//! The two parcels, each a zip, which has a checksum for every file.
+//!
+//! ```text
+//! the order, to the pod                       the work, to the host
+//!   order.json                                  work.json
+//!   packs/<n>    each repository's objects      packs/<n>    the objects that are new
+//!   repo/        files that git does not track  output/      the card's output/
+//!   board/       the card
+//! ```
+//!
+//! Repository 0 is the project's, and the others are its submodules.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use super::keys::Keys;
+use super::wire::{MAX_CHUNK, MAX_PARCEL};
+use super::{POD_DIR, card_dir};
+use crate::board::Settings;
+use crate::board::card::Card;
+use crate::disk::{self, Durability, MIB};
+use crate::dispatch::attempt::Route;
+use crate::dispatch::prompt;
+use crate::dispatch::providers::Adapter;
+use crate::dispatch::settle::Ending;
+use crate::factory::Factory;
+use crate::format::config::Executor;
+use crate::repo::Repo;
+use crate::repo::git::{Git, Oid, branch_ref};
+use crate::workspace::{self, INCLUDE_FILE, SAVED_REFS};
+
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub settings: Settings,
+    pub repo: Repo,
+    pub provider: String,
+    pub model: Option<String>,
+    pub card: PathBuf,
+    pub slot: usize,
+    pub route: Route,
+    pub repositories: Vec<Repository>,
+}
+
+/// A repository, as much of it as is shipped.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Repository {
+    /// From the top of the checkout.
+    pub path: PathBuf,
+    /// On the host.
+    pub git_dir: PathBuf,
+    commit: Oid,
+    /// The commits whose parents are left out.
+    oldest: BTreeSet<Oid>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Work {
+    pub commit: Option<Oid>,
+    /// For each repository, the commits that were set aside in it.
+    pub set_aside: Vec<Vec<Oid>>,
+    pub notes: Vec<String>,
+    /// A checkpoint has none.
+    pub ending: Option<Ending>,
+}
+
+struct Parcel<'a> {
+    zip: ZipWriter<&'a File>,
+    keys: Keys,
+}
+
+impl Parcel<'_> {
+    fn start(&mut self, name: &Path, mode: u32) -> Result<()> {
+        // Most of it is packs, which are compressed already.
+        let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
+        Ok(self.zip.start_file_from_path(name, options.unix_permissions(mode))?)
+    }
+
+    /// Adds a file, or the files in a folder. A link could name what an agent may not see, so none is followed.
+    fn add_files(&mut self, name: &Path, source: &Path) -> Result<()> {
+        let Some(found) = disk::if_found(fs_err::symlink_metadata(source))? else { return Ok(()) };
+        if found.is_dir() {
+            for entry in disk::entries(source)? {
+                self.add_files(&name.join(entry.strip_prefix(source)?), &entry)?;
+            }
+        } else if found.is_file() {
+            self.start(name, found.permissions().mode())?;
+            for offset in (0..found.len()).step_by(MAX_CHUNK as usize) {
+                self.zip.write_all(&self.keys.read(source, offset, true)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_pack(&mut self, number: usize, git: &Git, revisions: &str, scratch: &Path) -> Result<()> {
+        let mut pack = tempfile::tempfile_in(scratch)?;
+        git.pack(revisions, pack.try_clone()?)?;
+        pack.rewind()?;
+        self.start(pack_name(number).as_ref(), 0o600)?;
+        io::copy(&mut pack, &mut self.zip).map(drop).context("cannot pack the repository")
+    }
+
+    fn finish(mut self, name: &str, content: &impl Serialize) -> Result<()> {
+        self.start(name.as_ref(), 0o600)?;
+        self.zip.write_all(disk::json(content)?.as_bytes())?;
+        let size = self.zip.finish()?.metadata()?.len();
+        ensure!(size <= MAX_PARCEL, "{} MiB would have to travel, and the limit is 4 GiB", size / MIB);
+        Ok(())
+    }
+}
+
+fn pack_name(number: usize) -> String {
+    format!("packs/{number}")
+}
+
+impl Order {
+    /// The history that travels is the job's own commits, and the files of the commits that they start from.
+    pub fn new(
+        factory: &Factory,
+        card: &Card,
+        adapter: &Adapter,
+        route: &Route,
+        slot: usize,
+    ) -> Result<Self> {
+        let (git, start) = (factory.repo.git(), &route.start);
+        let attributes = git.read(&format!("{start}:.gitattributes"), MIB)?.unwrap_or_default();
+        ensure!(
+            !String::from_utf8_lossy(&attributes).contains("filter=lfs"),
+            "the repository uses Git LFS, whose files do not travel to a pod; use the local executor"
+        );
+        // In the pod the target is where the job left it, which is all that `git diff target...HEAD` needs.
+        let mut oldest = BTreeSet::from([route.target_tip.clone()]);
+        let mut base = route.target_tip.clone();
+        if *start != base {
+            base = git.run(&["merge-base", start, &base])?;
+            let listed = git.run(&["rev-list", "--boundary", start, "--not", &base])?;
+            oldest = listed
+                .lines()
+                .filter_map(|line| line.strip_prefix('-'))
+                .chain([&*base])
+                .map(String::from)
+                .collect();
+        }
+        let git_dir = factory.repo.at.git_dir.clone();
+        let mut repositories =
+            vec![Repository { path: PathBuf::new(), git_dir, commit: start.clone(), oldest }];
+        let submodules = workspace::submodules(&factory.repo, &git, Path::new(""), start)?;
+        for workspace::Submodule { path, git_dir, commit } in submodules.into_iter().filter_map(|(_, it)| it)
+        {
+            repositories.push(Repository { path, git_dir, oldest: BTreeSet::from([commit.clone()]), commit });
+        }
+
+        // The pod is the sandbox, and gets no other provider's keys.
+        let mut settings = factory.settings.clone();
+        (settings.config.executor, settings.config.sandbox.enabled, settings.config.notify) =
+            (Executor::Local, false, None);
+        settings.providers.providers.retain(|name, _| *name == adapter.provider);
+        let mut repo = factory.repo.clone();
+        repo.at.root = Path::new(POD_DIR).join("order/repo");
+        (repo.at.git_dir, repo.at.jj) = (repo.at.root.join(".git"), false);
+        let mut route = Route { target_tip: base, ..route.clone() };
+        route.to.branch_tip = None;
+        let (provider, model) = (adapter.provider.clone(), adapter.model.clone());
+        Ok(Self { settings, repo, provider, model, card: card_dir(card), slot, route, repositories })
+    }
+
+    /// In seconds.
+    pub fn longest_run(&self, card: &Card) -> u64 {
+        let config = &self.settings.config;
+        let setup = config.timeout_seconds.get().saturating_mul(config.workspace.setup.len() as u64);
+        setup.saturating_add(card.meta.timeout_seconds.unwrap_or(config.timeout_seconds.get()))
+    }
+
+    pub fn pack(&self, factory: &Factory, card: &Card, scratch: &Path) -> Result<File> {
+        let (file, at) = (tempfile::tempfile_in(scratch)?, &factory.repo.at);
+        let mut parcel = Parcel { zip: ZipWriter::new(&file), keys: Keys::default() };
+        for (number, Repository { git_dir, commit, oldest, .. }) in self.repositories.iter().enumerate() {
+            let shallow: String = oldest.iter().map(|commit| format!("--shallow {commit}\n")).collect();
+            parcel.add_pack(number, &Git::at(git_dir, &at.root), &format!("{shallow}{commit}\n"), scratch)?;
+        }
+        let included = workspace::included_files(factory, &factory.repo.git(), &self.route.start)?;
+        let patterns = at.root.join(INCLUDE_FILE).is_file().then(|| INCLUDE_FILE.into());
+        for file in BTreeSet::from_iter(included.into_iter().chain(patterns)) {
+            parcel.add_files(&Path::new("repo").join(&file), &fs_err::canonicalize(at.root.join(&file))?)?;
+        }
+        parcel.add_files("repo/.git/info/exclude".as_ref(), &at.git_dir.join("info/exclude"))?;
+        let there = self.card.strip_prefix(Path::new(POD_DIR).join("order"))?;
+        let files = disk::entries(&card.dir)?.into_iter().filter(|entry| *entry != card.logs());
+        for entry in files.chain([card.logs().join(prompt::FILE)]) {
+            parcel.add_files(&there.join(entry.strip_prefix(&card.dir)?), &entry)?;
+        }
+        parcel.finish("order.json", self).map(|()| file)
+    }
+
+    /// Makes the repositories of the order that has been unzipped in `dir`.
+    pub fn unpack(dir: &Path) -> Result<Self> {
+        let order: Self = disk::read_json(&dir.join("order.json"))?.context("the order is empty")?;
+        for (number, repository) in order.repositories.iter().enumerate() {
+            let (root, pack) = (order.repo.at.root.join(&repository.path), dir.join(pack_name(number)));
+            fs_err::create_dir_all(&root)?;
+            let hash = if repository.commit.len() == 64 { "sha256" } else { "sha1" };
+            let git = Git::discover(&root);
+            git.run(&["init", "--quiet", "--template=", "--object-format", hash])
+                .context("the image needs git")?;
+            let oldest: String = repository.oldest.iter().map(|commit| format!("{commit}\n")).collect();
+            fs_err::write(root.join(".git/shallow"), oldest)?;
+            git.read_pack(&["index-pack", "--stdin"], fs_err::File::open(&pack)?.into())?;
+            disk::remove(&pack)?;
+        }
+        order.repo.git().move_ref(&branch_ref(&order.repo.target), None, &order.route.target_tip, "bop")?;
+        Ok(order)
+    }
+}
+
+impl Work {
+    /// In the pod: writes the work, with `output` and all that was set aside, to the file `to`.
+    pub fn pack(mut self, order: &Order, output: &Path, to: &Path) -> Result<()> {
+        let file = tempfile::NamedTempFile::new_in(POD_DIR)?;
+        let mut parcel = Parcel { zip: ZipWriter::new(file.as_file()), keys: Keys::of_secret() };
+        for (number, repository) in order.repositories.iter().enumerate() {
+            let git = Git::discover(&order.repo.at.root.join(&repository.path));
+            let saved = git.run(&["for-each-ref", "--format=%(objectname)", SAVED_REFS])?;
+            self.set_aside.push(saved.lines().map(String::from).collect());
+            let tips: String = self.tips(number, repository).map(|tip| format!("{tip}\n")).collect();
+            if !tips.is_empty() {
+                parcel.add_pack(
+                    number,
+                    &git,
+                    &format!("{tips}^{}\n", repository.commit),
+                    POD_DIR.as_ref(),
+                )?;
+            }
+        }
+        parcel.add_files("output".as_ref(), output)?;
+        parcel.finish("work.json", &self)?;
+        disk::replace(&file.into_temp_path().keep()?, to)
+    }
+
+    fn tips<'a>(&'a self, number: usize, repository: &'a Repository) -> impl Iterator<Item = &'a str> {
+        let own = self.commit.iter().filter(move |commit| number == 0 && **commit != repository.commit);
+        own.chain(self.set_aside.get(number).into_iter().flatten()).map(String::as_str)
+    }
+
+    /// On the host: stores the objects, and replaces `output` if the card is still there. An agent could have
+    /// written any of the parcel, so it names no ref and no place.
+    pub fn unpack(
+        parcel: File,
+        repositories: &[Repository],
+        run_id: &str,
+        output: &Path,
+        scratch: &Path,
+    ) -> Result<Self> {
+        let mut parcel = ZipArchive::new(BufReader::new(parcel))?;
+        ensure!(
+            parcel.decompressed_size().is_some_and(|size| size <= MAX_PARCEL.into()),
+            "the work is past the limit of 4 GiB"
+        );
+        let work: Self = serde_json::from_reader(parcel.by_name("work.json")?.take(16 * MIB))?;
+        for (number, repository) in repositories.iter().enumerate() {
+            let tips = Vec::from_iter(work.tips(number, repository));
+            if tips.is_empty() {
+                continue;
+            }
+            let is_oid = |tip: &&str| {
+                tip.len() == repository.commit.len() && tip.bytes().all(|it| it.is_ascii_hexdigit())
+            };
+            ensure!(tips.iter().all(is_oid), "the pod named something that is no commit");
+            let mut pack = tempfile::tempfile_in(scratch)?;
+            io::copy(&mut parcel.by_name(&pack_name(number))?, &mut pack)?;
+            pack.rewind()?;
+            let git = Git::at(&repository.git_dir, scratch);
+            git.read_pack(&["unpack-objects", "-q"], pack)?;
+            // This fails unless every object that they need is there.
+            git.run(
+                &[&["rev-list", "--quiet", "--objects"], &tips[..], &["--not", &repository.commit]].concat(),
+            )?;
+            for commit in work.set_aside.get(number).into_iter().flatten() {
+                workspace::set_aside(&git, run_id, commit, "")?;
+            }
+        }
+        if output.is_dir() {
+            disk::entries(output)?.iter().try_for_each(|old| disk::remove(old))?;
+
+            for index in 0..parcel.len() {
+                let mut entry = parcel.by_index(index)?;
+                let name = entry.enclosed_name().filter(|_| entry.is_file()).unwrap_or_default();
+                if let Ok(name) = name.strip_prefix("output") {
+                    let path = output.join(name);
+                    disk::make_dir(path.parent().unwrap_or(output))?;
+                    disk::write_from(&path, &mut entry, Durability::Volatile)?;
+                }
+            }
+        }
+        Ok(work)
+    }
+}
