@@ -80,7 +80,7 @@ fn memory(pid: u32) -> String {
 }
 
 /// The processor time that a process and its children have used.
-fn ticks(pid: u32) -> u64 {
+pub fn ticks(pid: u32) -> u64 {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     stat.rsplit_once(") ")
         .unwrap()

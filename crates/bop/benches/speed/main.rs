@@ -4,7 +4,11 @@
 //! Linux, bubblewrap and GNU time. `docs/speed.md` has the method and the figures.
 
 mod board;
+#[path = "../../tests/real/cluster.rs"]
+#[allow(dead_code, reason = "the tests alone harm the cluster")]
+mod cluster;
 mod contenders;
+mod pods;
 #[path = "../../tests/factory/world.rs"]
 mod world;
 
@@ -17,7 +21,7 @@ use serde_json::Value;
 
 use self::contenders::{Contender, Rig, Work};
 
-const PARTS: [(&str, fn()); 7] = [
+const PARTS: [(&str, fn()); 8] = [
     ("backlog", backlog),
     ("latency", latency),
     ("failures", failures),
@@ -25,6 +29,7 @@ const PARTS: [(&str, fn()); 7] = [
     ("board", board::large),
     ("pending", board::many_pending),
     ("scale", scale),
+    ("cluster", pods::beside_bare_jobs),
 ];
 
 fn main() {

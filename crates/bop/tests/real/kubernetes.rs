@@ -197,7 +197,7 @@ fn no_work_is_lost_with_a_transfer_a_runner_a_pod_or_the_api_server() {
     let cluster = Cluster::start(&[BOP]);
     let world = world_in(
         &cluster,
-        r#"[ $BOP_JOB_ID != large ] || { head -c 3000000 /dev/urandom > made.bin; cksum *.bin > sums; exit; }
+        r#"[ $BOP_JOB_ID != large ] || { head -c 3000000 /dev/urandom > made.bin; md5sum *.bin > sums; exit; }
         [ ! -e $BOP_JOB_ID.txt ] || { echo second >> $BOP_JOB_ID.txt; exit; }
         echo first > $BOP_JOB_ID.txt; echo at work; pause 600"#,
     );
@@ -207,7 +207,7 @@ fn no_work_is_lost_with_a_transfer_a_runner_a_pod_or_the_api_server() {
     world.ok(&["run"]);
     assert_eq!(cluster.cuts.each_ref().map(|cuts| cuts.load(Ordering::SeqCst)), [0, 0]);
     assert_eq!(
-        (world.sh("cksum *.bin") + "\n", outcomes(&world, "large")),
+        (world.sh("md5sum *.bin") + "\n", outcomes(&world, "large")),
         (world.read("sums"), vec!["success".into()])
     );
 
