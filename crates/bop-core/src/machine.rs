@@ -29,6 +29,8 @@ pub enum Guarded {
     Folder(PathBuf),
     /// A file, and content that means the same to the agent as no file.
     File(PathBuf, &'static str),
+    /// A folder that the agent needs to write to. On Linux it gets an empty one in its place.
+    Replaced(PathBuf),
 }
 
 #[derive(Clone, Debug)]

@@ -233,10 +233,10 @@ impl Workspace<'_> {
         let locks = CARGO_LOCKS.map(|name| environment::cargo_home(home).join(name));
         rules.add(Rule::Writable, locks.into_iter().filter(|lock| crate::disk::append_to(lock).is_ok()));
         for guarded in &access.agent.guarded {
-            let (Guarded::Folder(path) | Guarded::File(path, _)) = guarded;
+            let (Guarded::Folder(path) | Guarded::Replaced(path) | Guarded::File(path, _)) = guarded;
             if rules.of(path) == Some(Rule::Writable) && path.symlink_metadata().is_err() {
                 match guarded {
-                    Guarded::Folder(_) => fs_err::create_dir_all(path)?,
+                    Guarded::Folder(_) | Guarded::Replaced(_) => fs_err::create_dir_all(path)?,
                     Guarded::File(_, content) => {
                         fs_err::create_dir_all(path.parent().unwrap_or(home))?;
                         fs_err::write(path, content)?;
@@ -244,10 +244,12 @@ impl Workspace<'_> {
                 }
             }
         }
-        rules.add(
-            Rule::ReadOnly,
-            access.agent.guarded.iter().map(|(Guarded::Folder(path) | Guarded::File(path, _))| path.clone()),
-        );
+        for guarded in &access.agent.guarded {
+            match guarded {
+                Guarded::Folder(path) | Guarded::File(path, _) => rules.add(Rule::ReadOnly, [path.clone()]),
+                Guarded::Replaced(path) => rules.add(Rule::Hidden, [path.clone()]),
+            }
+        }
 
         // The user may grant even what an agent guards.
         rules.add(Rule::Writable, granted.iter().cloned());

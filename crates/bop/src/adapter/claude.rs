@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use bop_core::machine::{AgentState, Builtin};
+use bop_core::machine::{AgentState, Builtin, Guarded};
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 use serde_json::Value;
 
@@ -55,14 +55,16 @@ fn state(home: &Path) -> AgentState {
         "workflows",
         // Each project's memory.
         "projects",
-        // Scripts that the user's open sessions source before every command.
-        "session-env",
-        "shell-snapshots",
     ];
     let mut files = vec![("CLAUDE.md", ""), ("settings.json", "{}\n"), ("settings.local.json", "{}\n")];
     // The list of MCP servers moves into the folder when the folder is moved.
     files.extend(variable("CLAUDE_CONFIG_DIR").map(|_| (".claude.json", "{}\n")));
-    state::guarding(root, &folders, &files)
+    // Scripts that the user's open sessions source before every command. If it cannot write its own, it runs
+    // commands in a login shell, which loses `PATH`.
+    let scripts = ["session-env", "shell-snapshots"].map(|name| Guarded::Replaced(root.join(name)));
+    let mut state = state::guarding(root, &folders, &files);
+    state.guarded.extend(scripts);
+    state
 }
 
 fn arguments(task: &Task, command: &mut Command) -> Result<()> {

@@ -72,6 +72,8 @@ fn arguments(task: &Task, command: &mut Command) -> Result<()> {
             command.arg("--add-dir").arg(output);
         }
     }
+    // A login shell's /etc/profile may replace `PATH`, as Debian's does.
+    command.args(["-c", "allow_login_shell=false"]);
     // Unlike `--disable`, this is accepted by versions that lack the feature.
     command.args(["-c", "features.unbounded_connection_retries=false"]);
     command.args(task.model.iter().flat_map(|model| ["--model", model])).arg("-");

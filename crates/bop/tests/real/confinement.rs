@@ -132,15 +132,21 @@ as_both_users!(
 fn agent_works(user: User, cli: &str) {
     // aider runs no commands, and takes the file from the reply.
     let reply = "hello.txt\n```\n1\n```\n";
-    let stand_in = StandIn::start(&["--command", "echo $BOP_CONFINED > hello.txt", "--text", reply]);
+    let stand_in = StandIn::start(&["--command", "own-tool", "--text", reply]);
     let mut world = World::new();
     for (name, value) in stand_in.configure(cli, &world.home) {
         world.set_env(name, value);
     }
+    // A login shell would lose this folder.
+    write_program(&world.bin().join("own-tool"), "#!/bin/sh\necho $BOP_CONFINED > hello.txt\n");
+    let path = Vec::from_iter(env::split_paths(&stand_in::path_with(cli)).chain([world.bin()]));
+    world.set_env("PATH", env::join_paths(path).unwrap());
+    world.set_env("SHELL", "/bin/bash");
     world.configure(&format!("default_providers = ['{cli}']"));
     user.land(&world, json!({}));
     assert_eq!(world.git(&["ls-tree", "--name-only", "main"]), "README.md\nhello.txt");
     assert_eq!(world.read("hello.txt"), "1\n");
+    assert_eq!(world.sh("find ~ -path '*/shell?snapshots/*' -o -path '*/session-env/*'"), "");
 }
 
 /// With the settings that `init` writes, an agent can run `test`, its good change lands, and its bad one does not.
