@@ -12,8 +12,8 @@ mod corpus;
 mod desktop;
 mod disks;
 mod flow;
+mod idle;
 mod kubernetes;
-
 mod lineage;
 mod manual;
 #[path = "../factory/promises.rs"]
