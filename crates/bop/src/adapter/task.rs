@@ -131,7 +131,8 @@ impl Task {
                 error.downcast().unwrap_or_else(|error| Trouble::new(Kind::Failed, format!("{error:#}")));
             let reason = format!("{}: {trouble}", self.adapter);
             eprintln!("bop: {reason}");
-            report.reason = Some(reason);
+            // Whatever tells of a provider that cannot serve names it already.
+            report.reason = Some(if trouble.kind == Kind::Failed { reason } else { trouble.to_string() });
             // A time that has passed would have the dispatcher try again at once, over and over.
             report.retry_at = trouble.retry_at.filter(|&time| time > Timestamp::now());
             report.needs_user = trouble.kind.needs_user().then_some(true);

@@ -47,7 +47,7 @@ impl Args {
             path.display(),
             indicatif::HumanBytes(bytes),
             ui::count(ids.len(), "card"),
-            sent.head.map_or("no branch".into(), |head| format!("its branch at {}", short(&head))),
+            sent.head.map_or("no branch".into(), |head| format!("the branch at {}", short(&head))),
         )))
     }
 }

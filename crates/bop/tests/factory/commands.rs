@@ -63,7 +63,7 @@ fn run_ends_with_what_landed_what_failed_and_what_needs_the_user() {
     assert_eq!(ids, [["good"], ["bad"], ["held"]]);
     assert_eq!(report["failed"][0]["reason"], "the check `exit 3` exited with status 3");
     // What failed earlier is still shown, but is not this run's failure.
-    assert_has(&world.ok(&["run"]), &["Needs you", "bad", "bop approve held"]);
+    assert_has(&world.ok(&["run"]), &["Failed earlier\n  bad", "Needs you\n  held", "0 failed, 1 waiting"]);
 }
 
 #[test]

@@ -226,6 +226,9 @@ impl Progress {
             |heading, style, rows: &[&Row]| section(heading, style, rows.iter().map(|&row| (row, None)));
         print("Failed", RED, &failed)?;
         failed.first().map(|row| ui::say(advice_on_failure(row))).transpose()?;
+        let (earlier, needs_user): (Vec<_>, _) =
+            needs_user.into_iter().partition(|row| row.state == State::Failed);
+        print("Failed earlier", RED, &earlier)?;
         print("Needs you", YELLOW, &needs_user)?;
         print("Waiting", PLAIN, &waiting)?;
         print("Still running", CYAN, &running)?;
