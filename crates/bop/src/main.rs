@@ -4,6 +4,7 @@ mod adapter;
 mod collector;
 mod commands;
 mod desktop;
+mod diff;
 #[cfg(test)]
 mod generated;
 mod live;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use anyhow::Result;
-use bop_core::board::card::Card;
+use bop_core::board::card::{Card, NEEDS_APPROVAL};
 use bop_core::board::index::Index;
 use bop_core::board::journal::{self, Today, Usage};
 use bop_core::board::service::Service;
@@ -89,7 +89,7 @@ impl Row {
             State::Failed => Some("retry"),
             State::Running => Some("kill"),
             State::Pending | State::Done => {
-                self.reason.as_ref().filter(|reason| reason.starts_with("needs approval")).map(|_| "approve")
+                self.reason.as_ref().filter(|reason| reason.starts_with(NEEDS_APPROVAL)).map(|_| "approve")
             }
             State::Merged => None,
         }

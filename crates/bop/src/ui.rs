@@ -8,6 +8,7 @@ use anyhow::Result;
 use bop_core::board::State;
 use bop_core::board::journal::Usage;
 use bop_core::factory::Log;
+pub use bop_core::format::text::{clean, typed};
 use jiff::SignedDuration;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
@@ -38,21 +39,6 @@ pub fn written(result: io::Result<()>) -> Result<()> {
     result.map_err(|error| {
         if error.kind() == ErrorKind::BrokenPipe { anyhow::Error::msg(Closed) } else { error.into() }
     })
-}
-
-/// `text` without whatever would steer a terminal, or reorder what it shows.
-pub fn clean(text: &str) -> String {
-    let is_safe = |c: &char| {
-        matches!(c, '\n' | '\t')
-            || !(c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}'))
-    };
-    // Line by line, or a sequence that is never closed would swallow all that follows.
-    text.split_inclusive('\n')
-        .flat_map(|line| {
-            let (line, ending) = line.strip_suffix('\n').map_or((line, None), |line| (line, Some('\n')));
-            anstream::adapter::strip_str(line).flat_map(str::chars).filter(is_safe).chain(ending)
-        })
-        .collect()
 }
 
 /// `text`, cleaned and in a style.
@@ -220,10 +206,4 @@ pub fn usage(usage: &Usage) -> String {
         (None, None) => cost,
         (input, output) => format!("{} tokens in, {} out, {cost}", tokens(input), tokens(output)),
     }
-}
-
-/// An id as it must be typed in a shell.
-pub fn typed(id: &str) -> String {
-    let quoted = shlex::try_quote(id).map_or_else(|_| id.to_owned(), Into::into);
-    if id.starts_with('-') { format!("-- {quoted}") } else { quoted }
 }

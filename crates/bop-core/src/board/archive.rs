@@ -25,8 +25,8 @@ use crate::repo::git::{Git, Oid, branch_ref};
 const MAX_BYTES: u64 = 2048 * MIB;
 const MAX_FILES: usize = 10_000;
 const BUNDLE: &str = "branch.bundle";
-/// What these say is true only of the machine that wrote them.
-const OF_A_LIVE_RUN: [&str; 3] = ["logs/lease.json", "logs/pid", "logs/kill"];
+/// What is not taken from an archive as it is. The rest is true only where it was written, or is drawn afresh.
+const NOT_COPIED: [&str; 6] = ["meta.json", BUNDLE, "logs/lease.json", "logs/pid", "logs/kill", "QuickLook"];
 
 /// A job that has been exported or imported.
 pub struct Shipment {
@@ -165,7 +165,8 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
         .path()
         .join(Path::new(archive.file_stem().unwrap_or_default()).file_name().unwrap_or("card".as_ref()));
     unpack(BufReader::new(fs_err::File::open(archive)?), disk::size(archive)?, &root)?;
-    let found = one_job(find_cards(&root, &root)?)?;
+    let mut found = one_job(find_cards(&root, &root)?)?;
+    gather_checks(&mut found);
     let (job, last) = (found[0].id.clone(), found[found.len() - 1].clone());
     names::check("id", &job, names::MAX_JOB_ID)?;
 
@@ -233,10 +234,7 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
             }
             _ => State::Pending,
         };
-        OF_A_LIVE_RUN
-            .iter()
-            .chain(&[BUNDLE, "meta.json"])
-            .try_for_each(|name| disk::remove(&card.dir.join(name)))?;
+        NOT_COPIED.iter().try_for_each(|name| disk::remove(&card.dir.join(name)))?;
         let files = disk::entries(&card.dir)?
             .into_iter()
             .filter_map(|path| Some((path.clone(), path.file_name()?.into())));
@@ -321,6 +319,18 @@ fn one_job(mut cards: Vec<Card>) -> Result<Vec<Card>> {
     }
     ensure!(cards.is_empty(), "it holds the cards of more than one job; make an archive of each");
     Ok(chain)
+}
+
+/// The gate also runs the checks of an earlier card that was edited. The user is shown only the newest card's
+/// before they approve, so it takes them all on.
+fn gather_checks(cards: &mut [Card]) {
+    let Some((newest, earlier)) = cards.split_last_mut() else { return };
+    for Card { meta, .. } in earlier {
+        let guards = meta.guards();
+        if meta.passed_on.replace(guards.clone()).is_some_and(|before| before != guards) {
+            newest.meta.tighten(meta);
+        }
+    }
 }
 
 /// Takes in a bundle's commits, and returns the newest.

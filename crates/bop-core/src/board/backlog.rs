@@ -6,9 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::Board;
 use super::card::Card;
 use super::deal::{Draft, Template};
+use super::{Board, State, check_team};
 use crate::disk::MIB;
 use crate::format::meta::Meta;
 
@@ -87,6 +87,23 @@ pub fn drafts(board: &Board, text: &str) -> Result<Vec<Draft>> {
         drafts.push(draft);
     }
     Ok(drafts)
+}
+
+/// Deals the user's own file, with `team` for the entries that name none. Returns the cards that are new.
+///
+/// Cards appear in the file's order, so a crash leaves its first few. Those are passed over the next time.
+pub fn import(board: &Board, text: &str, team: Option<&str>) -> Result<Vec<Card>> {
+    let mut drafts = drafts(board, text)?;
+    team.map(check_team).transpose()?;
+    ensure!(!drafts.is_empty(), "it has no entries");
+    drafts.iter_mut().for_each(|draft| draft.team = draft.team.take().or(team.map(String::from)));
+    for (at, draft) in drafts.iter().enumerate() {
+        if !board.card_named(draft.id(), &State::ALL)?.is_some_and(|card| draft.became(&card)) {
+            drafts.drain(..at);
+            break;
+        }
+    }
+    board.deal_checked(drafts)
 }
 
 impl Entry {

@@ -75,8 +75,7 @@ pub fn hand_in(factory: &Factory, branch: &str, message: Option<&str>, checks: &
     fill(&mut meta);
     let mut draft = Draft::of(meta, "{}", Vec::new());
     draft.state = State::Done;
-    board.remember_config()?;
-    Ok(board.deal(vec![draft])?.remove(0))
+    Ok(board.deal_checked(vec![draft])?.remove(0))
 }
 
 /// The card from an earlier try. A job's branch may be landed by hand only once the job has failed.

@@ -18,6 +18,8 @@ use crate::format::{self, names};
 pub const MAX_SPEC_BYTES: u64 = 4 * MIB;
 /// How much of the end of a result is shown and passed on.
 pub const MAX_RESULT_BYTES: u64 = 256 * KIB;
+/// How every reason begins that `bop approve` removes.
+pub const NEEDS_APPROVAL: &str = "needs approval";
 
 #[derive(Clone, Debug)]
 pub struct Card {
@@ -107,10 +109,10 @@ impl Card {
 
     /// Why nothing of the card may run, if it came from an archive.
     pub fn quarantine(&self) -> Option<String> {
-        let job = self.job();
+        let job = format::text::typed(self.job());
         self.meta.quarantined.then(|| {
             format!(
-                "needs approval, as it was imported; see `bop inspect {job}` and `bop diff {job}`, then `bop approve {job}`"
+                "{NEEDS_APPROVAL}, as it was imported; see `bop inspect {job}` and `bop diff {job}`, then `bop approve {job}`"
             )
         })
     }

@@ -141,6 +141,14 @@ impl Draft {
         Ok(())
     }
 
+    /// Whether `card` has this draft's task, checks and conditions, however far it has come since.
+    pub(super) fn became(&self, card: &Card) -> bool {
+        let spec = self.files.iter().find(|(name, _)| name == "spec.md").map(|(_, text)| text.lines());
+        spec.zip(card.spec().ok()).is_some_and(|(own, there)| own.eq(there.lines()))
+            && (&self.team, self.meta.guards()) == (&card.team, card.meta.guards())
+            && (&self.meta.depends_on, self.meta.chain()) == (&card.meta.depends_on, card.meta.chain())
+    }
+
     /// Writes the card into `staging`. Returns where it is, and the card as it will be on the board.
     fn build(mut self, board: &Board, staging: &Path) -> Result<(PathBuf, Card)> {
         let name = names::folder(self.id());
@@ -226,6 +234,13 @@ impl Board {
         let built =
             drafts.into_iter().map(|draft| draft.build(self, staging.path())).collect::<Result<Vec<_>>>()?;
         built.into_iter().map(|(staged, card)| disk::rename_new(&staged, &card.dir).map(|()| card)).collect()
+    }
+
+    /// As [`Self::deal`], for ids that the user chose.
+    pub fn deal_checked(&self, drafts: Vec<Draft>) -> Result<Vec<Card>> {
+        self.check_free(&drafts)?;
+        self.remember_config()?;
+        self.deal(drafts)
     }
 
     /// Refuses ids that a card holds under another folder name, which [`Self::deal`] does not look for.

@@ -1,6 +1,6 @@
 //! The cards that are not merged, held in memory and in the order that they would start.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
@@ -25,6 +25,7 @@ pub struct Index {
     branches: HashMap<String, BTreeMap<String, usize>>,
     /// Ids that were looked for in `merged/`, and whether they are there.
     merged: RefCell<HashMap<String, bool>>,
+    merged_counts: OnceCell<BTreeMap<Option<String>, usize>>,
 }
 
 impl Index {
@@ -36,6 +37,7 @@ impl Index {
             by_id: HashMap::new(),
             branches: HashMap::new(),
             merged: RefCell::default(),
+            merged_counts: OnceCell::new(),
         }
     }
 
@@ -76,9 +78,9 @@ impl Index {
 
     /// Takes note of whatever is now at `dir`, a card's folder.
     pub fn refresh(&mut self, dir: &Path) {
+        self.merged_counts.take();
         if dir.parent().is_some_and(|parent| parent.ends_with(State::Merged.name())) {
-            let name = dir.file_name().unwrap_or_default().to_string_lossy();
-            self.merged.get_mut().remove(names::id_of_folder(&name).unwrap_or_default());
+            self.merged.get_mut().remove(super::id_of(dir).unwrap_or_default());
             return;
         }
         self.remove(dir);
@@ -164,7 +166,10 @@ impl Index {
     }
 
     /// Counts each team's merged cards. The same pass answers [`Self::is_merged`] for all pending cards.
-    pub fn count_merged(&self) -> Result<BTreeMap<Option<String>, usize>> {
+    pub fn count_merged(&self) -> Result<&BTreeMap<Option<String>, usize>> {
+        if let Some(counts) = self.merged_counts.get() {
+            return Ok(counts);
+        }
         let ids = self.cards(State::Pending).flat_map(|card| card.meta.depends_on.iter().chain([&card.id]));
         let mut absent: HashMap<_, _> = ids.map(|id| (id.clone(), false)).collect();
         let mut counts = BTreeMap::new();
@@ -181,6 +186,23 @@ impl Index {
             }
         }
         self.merged.borrow_mut().extend(absent);
-        Ok(counts)
+        Ok(self.merged_counts.get_or_init(|| counts))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merged_is_listed_once_until_the_board_changes() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut index = Index::read(&Board::at(dir.path()).unwrap()).unwrap();
+        let card = index.board.dir().join("merged/a.jobcard");
+        assert_eq!(index.count_merged().unwrap()[&None], 0);
+        fs_err::create_dir_all(&card).unwrap();
+        assert_eq!(index.count_merged().unwrap()[&None], 0);
+        index.refresh(&card);
+        assert_eq!(index.count_merged().unwrap()[&None], 1);
     }
 }

@@ -13,7 +13,7 @@ use crate::disk::{self, Durability};
 use crate::format::config::Config;
 use crate::format::meta::{Meta, StageStatus};
 use crate::format::report::{REVIEW_STAGE, Verdict};
-use crate::format::shorten;
+use crate::format::{shorten, text};
 
 /// Whether `next` was dealt to carry on from `card`, and is no stranger with the same id.
 pub fn follows(next: &Card, card: &Card) -> bool {
@@ -64,15 +64,17 @@ pub fn lock_live_card(board: &Board, id: &str) -> Result<Locked> {
 
 /// Lets an imported job run. Returns its newest card, if that was waiting for this.
 pub fn end_quarantine(board: &Board, id: &str) -> Result<Option<Card>> {
-    let mut newest = lock_live_card(board, id)?;
-    if !newest.meta.quarantined || newest.state == State::Merged {
+    let mut cards = cards(board, id)?;
+    if !cards.pop().is_some_and(|newest| newest.meta.quarantined && newest.state != State::Merged) {
         return Ok(None);
     }
-    for earlier in cards(board, id)?.iter().filter(|card| card.dir != newest.dir) {
+    // One lock at a time, as an export takes them all, from the first on.
+    for earlier in &cards {
         if let Some(mut earlier) = Card::lock(board, &earlier.dir)? {
             earlier.update(|meta| meta.quarantined = false)?;
         }
     }
+    let mut newest = lock_live_card(board, id)?;
     newest.update(|meta| (meta.quarantined, meta.approved_commit) = (false, None))?;
     Ok(Some(newest.clone()))
 }
@@ -82,11 +84,14 @@ pub fn title(card: &Card) -> String {
     // A spec that cannot be read is reported where it is needed.
     let text =
         card.meta.title.clone().filter(|title| !title.trim().is_empty()).or_else(|| card.task(&[]).ok());
-    let mut lines =
-        text.iter().flat_map(|text| text.lines()).map(|line| line.trim_start_matches(['#', ' ']).trim());
-    let line = lines
-        .find(|line| !line.is_empty() && !["task", "spec", "goal"].contains(&line.to_lowercase().as_str()));
-    shorten(line.unwrap_or(card.job()), 72).replace(char::is_control, " ")
+    let mut lines = text.iter().flat_map(|text| text.lines()).map(as_title);
+    let line = lines.find(|line| !["", "task", "spec", "goal"].contains(&line.to_lowercase().as_str()));
+    shorten(line.as_deref().unwrap_or(card.job()), 72)
+}
+
+/// A line of a task as plain words, without the marks of a heading.
+pub fn as_title(line: &str) -> String {
+    text::clean(line).trim_start_matches(['#', ' ']).trim().replace('\t', " ")
 }
 
 /// What a card leads to.

@@ -3,6 +3,7 @@
 //! `stdout.log` is renamed to `stdout.log.1`, and that becomes `stdout.log.1.gz`. A later run starts a new
 //! `stdout.log`, so nothing that writes a log knows of this, and at every step each byte is read once.
 
+use std::fs::Metadata;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -73,14 +74,16 @@ pub fn tail(card: &Card, name: &str, limit: u64) -> Result<Vec<u8>> {
     Ok(tail)
 }
 
-/// Compresses the logs of a merged or failed card that are older than `age`. Returns the bytes that this
-/// frees, or with `dry_run` would.
+/// The pieces of a card's logs that are worth compressing, and older than `age`.
+pub fn compressible(card: &Card, age: Duration) -> Vec<PathBuf> {
+    let is_cold = |file: Metadata| file.is_file() && file.len() > BLOCK && disk::is_older(&file, age);
+    let all = NAMES.iter().flat_map(|name| pieces(card, name));
+    all.filter(|piece| piece.symlink_metadata().is_ok_and(is_cold)).collect()
+}
+
+/// Compresses those of a merged or failed card. Returns the bytes that this frees, or with `dry_run` would.
 pub fn compress(board: &Board, seen: &Card, age: Duration, dry_run: bool) -> Result<u64> {
-    let is_cold = |log: &Path| {
-        log.symlink_metadata()
-            .is_ok_and(|file| file.is_file() && file.len() > BLOCK && disk::is_older(&file, age))
-    };
-    let due = || Vec::from_iter(NAMES.iter().flat_map(|name| pieces(seen, name)).filter(|log| is_cold(log)));
+    let due = || compressible(seen, age);
     if !matches!(seen.state, State::Merged | State::Failed) || seen.problem.is_some() || due().is_empty() {
         return Ok(0);
     }

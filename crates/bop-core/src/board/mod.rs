@@ -151,7 +151,18 @@ impl Board {
         Ok(states.iter().flat_map(of_state).collect())
     }
 
-    /// Visits every card in `states`, one at a time.
+    /// What lies in the folders of `states`, up to `limit` from each.
+    pub fn folders(&self, states: &[State], limit: usize) -> Result<Vec<PathBuf>> {
+        let mut folders = Vec::new();
+        for dir in self.state_dirs(states)? {
+            for entry in disk::if_found(fs_err::read_dir(dir))?.into_iter().flatten().take(limit) {
+                folders.push(entry?.path());
+            }
+        }
+        Ok(folders)
+    }
+
+    /// Visits every card in `states`, one at a time. A state is listed only when its turn comes.
     pub fn each_card(&self, states: &[State], mut visit: impl FnMut(Card)) -> Result<()> {
         for dir in self.state_dirs(states)? {
             for entry in disk::if_found(fs_err::read_dir(dir))?.into_iter().flatten() {
@@ -164,30 +175,15 @@ impl Board {
     /// The cards in `states` whose folders the user has renamed, so that their names do not give their ids.
     /// Finding one means reading every card, so on a large board this stops early.
     pub fn renamed_cards(&self, states: &[State]) -> Result<Vec<Card>> {
-        let mut renamed = Vec::new();
-        for dir in self.state_dirs(states)? {
-            for entry in disk::if_found(fs_err::read_dir(dir))?.into_iter().flatten().take(MAX_SEARCHED) {
-                let entry = entry?;
-                let is_renamed =
-                    |card: &Card| names::id_of_folder(&entry.file_name().to_string_lossy()) != Some(&card.id);
-                renamed.extend(Card::read(self, &entry.path()).filter(is_renamed));
-            }
-        }
-        Ok(renamed)
+        let cards = self.folders(states, MAX_SEARCHED)?.into_iter().filter_map(|dir| Card::read(self, &dir));
+        Ok(cards.filter(|card| id_of(&card.dir) != Some(&card.id)).collect())
     }
 
     /// Folders in `pending/` that were probably meant as cards, and are not named like one.
     pub fn strays(&self) -> Result<Vec<PathBuf>> {
-        let mut strays = self
-            .state_dirs(&[State::Pending])?
-            .iter()
-            .map(|dir| disk::entries(dir))
-            .collect::<Result<Vec<_>>>()?
-            .concat();
-        strays.retain(|dir| {
-            let name = dir.file_name().unwrap_or_default().to_string_lossy();
-            !name.starts_with('.') && names::id_of_folder(&name).is_none() && dir.is_dir()
-        });
+        let is_hidden = |dir: &Path| dir.file_name().is_some_and(|name| name.as_encoded_bytes()[0] == b'.');
+        let mut strays = self.folders(&[State::Pending], usize::MAX)?;
+        strays.retain(|dir| !is_hidden(dir) && id_of(dir).is_none() && dir.is_dir());
         Ok(strays)
     }
 
@@ -261,6 +257,11 @@ impl Board {
         }
         Ok(())
     }
+}
+
+/// The id that a folder's name gives, if it is a card's.
+pub fn id_of(dir: &Path) -> Option<&str> {
+    names::id_of_folder(dir.file_name()?.to_str()?)
 }
 
 pub fn check_team(name: &str) -> Result<()> {

@@ -6,6 +6,7 @@ pub mod meta;
 pub mod names;
 mod patch;
 pub mod report;
+pub mod text;
 
 use std::sync::OnceLock;
 

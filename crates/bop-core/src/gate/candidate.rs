@@ -4,14 +4,14 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::board::card::Card;
+use crate::board::card::{Card, NEEDS_APPROVAL};
 use crate::board::index::Index;
 use crate::board::{State, job};
 use crate::disk::MIB;
 use crate::factory::Factory;
 use crate::format::meta::{IMPLEMENT_STAGE, StageStatus};
 use crate::format::report::REVIEW_STAGE;
-use crate::format::{names, shorten, some_of};
+use crate::format::{names, shorten, some_of, text};
 use crate::repo::TRAILER;
 use crate::repo::git::{Change, Git, Merge, Oid, short};
 
@@ -35,7 +35,7 @@ pub enum Merged {
 
 /// Why a job may not land at `head` until the user approves. `concern` is one that its changes raise.
 pub fn awaits_approval(card: &Card, head: Option<&str>, concern: Option<String>) -> Option<String> {
-    let (meta, job) = (&card.meta, card.job());
+    let (meta, job) = (&card.meta, text::typed(card.job()));
     let reviewed = meta.head_commit.as_deref().filter(|_| meta.stage() == REVIEW_STAGE || meta.by_hand);
     let why = match (meta.approved_commit.as_deref(), head) {
         (Some(approved), Some(head)) if approved != head => {
@@ -50,7 +50,7 @@ pub fn awaits_approval(card: &Card, head: Option<&str>, concern: Option<String>)
         }
         _ => return None,
     };
-    Some(format!("needs approval, as {why}; see `bop diff {job}`, then `bop approve {job}`"))
+    Some(format!("{NEEDS_APPROVAL}, as {why}; see `bop diff {job}`, then `bop approve {job}`"))
 }
 
 impl Candidate {
@@ -144,11 +144,7 @@ impl Candidate {
     pub fn message(&self, factory: &Factory) -> Result<String> {
         let (card, title) = (&self.card, job::title(&self.card));
         let task = card.task(&factory.board.template_specs()?).unwrap_or_default();
-        let asked = task
-            .lines()
-            .filter(|line| line.trim_start_matches(['#', ' ']).trim() != title)
-            .collect::<Vec<_>>()
-            .join("\n");
+        let asked = task.lines().filter(|line| job::as_title(line) != title).collect::<Vec<_>>().join("\n");
         let mut checks: Vec<_> =
             self.checks(factory).map(|check| shorten(&check.replace('\n', "; "), 100)).collect();
         checks.dedup();
@@ -161,11 +157,8 @@ impl Candidate {
         for paragraph in [shorten(asked.trim(), 1000), card.meta.summary.clone().unwrap_or_default(), checks]
         {
             // `git log` prints these to a terminal, and a trailer or a line of dashes would mislead tools.
-            let lines = paragraph
-                .lines()
-                .filter(|line| !line.to_lowercase().starts_with("bop-card") && !line.starts_with("---"));
-            let lines: Vec<_> =
-                lines.map(|line| line.replace(|c: char| c.is_control() && c != '\t', "")).collect();
+            let mut lines = Vec::from_iter(paragraph.lines().map(text::clean));
+            lines.retain(|line| !line.to_lowercase().starts_with("bop-card") && !line.starts_with("---"));
             if !lines.is_empty() {
                 message += &format!("\n\n{}", lines.join("\n").trim());
             }

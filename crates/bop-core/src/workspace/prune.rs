@@ -73,12 +73,21 @@ fn disk_usage(path: &Path) -> u64 {
     found.blocks() * 512 + inside.iter().map(|inner| disk_usage(inner)).sum::<u64>()
 }
 
+/// The names of the repository's branches, so that git need not be asked about each card's.
+pub fn branches(git: &Git) -> Result<HashSet<String>> {
+    Ok(git
+        .run(&["for-each-ref", "--format=%(refname:strip=2)", "refs/heads"])?
+        .lines()
+        .map(String::from)
+        .collect())
+}
+
 /// Deletes the branch of a merged job, if it is bop's, is not in use and holds nothing that has not landed.
 /// Returns the commit that it was at.
 pub fn branch(factory: &Factory, git: &Git, card: &Card, dry_run: bool) -> Result<Option<Oid>> {
     let (repo, name) = (&factory.repo, card.branch());
     let is_last = card.state == State::Merged && card.problem.is_none() && card.meta.next.is_none();
-    if !is_last || !card.owns_branch() || name == repo.target || git.branch(&name)?.is_none() {
+    if !is_last || !card.owns_branch() || name == repo.target {
         return Ok(None);
     }
     let _landing = gate::lock_landing(&factory.board)?;

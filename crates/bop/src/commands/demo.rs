@@ -103,6 +103,7 @@ fn in_scratch(home: &Path, root: &Path, program: &Path) -> Command {
     let mut command = process::in_foreground(program);
     for variable in LOCATION_VARIABLES.iter().chain(&[
         "BOP_CARDS_DIR",
+        "OPENLINEAGE_URL",
         "XDG_CACHE_HOME",
         "XDG_CONFIG_HOME",
         "GIT_CONFIG_GLOBAL",

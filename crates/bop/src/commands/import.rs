@@ -1,13 +1,16 @@
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bop_core::board::card::Card;
-use bop_core::board::{State, archive, backlog, check_team};
+use bop_core::board::{State, archive, backlog};
 use bop_core::disk;
 use bop_core::format::some_of;
 use serde_json::json;
 
 use crate::{App, ui};
+
+/// These files of a card give orders to agents, or checks to the gate, and no view shows them.
+const STEERING: [&str; 3] = ["prompt.md", "output/cards.yaml", "output/memory.md"];
 
 /// Deal a whole backlog from a cards.yaml: all of its cards, or none. Or take in a job from a zip
 ///
@@ -36,15 +39,8 @@ impl Args {
         let (board, name) = (app.board()?, self.file.display());
         let text = disk::read_text(&self.file, backlog::MAX_BYTES)?
             .with_context(|| format!("there is no file {name}"))?;
-        let deal = || {
-            let mut drafts = backlog::drafts(&board, &text)?;
-            self.team.as_deref().map(check_team).transpose()?;
-            drafts.iter_mut().for_each(|draft| draft.team = draft.team.take().or(self.team.clone()));
-            ensure!(!drafts.is_empty(), "it has no entries");
-            board.check_free(&drafts)?;
-            board.deal(drafts)
-        };
-        let cards = deal().with_context(|| format!("{name} dealt nothing"))?;
+        let cards = backlog::import(&board, &text, self.team.as_deref())
+            .with_context(|| format!("{name} dealt nothing"))?;
         if app.json {
             return print_json(&cards);
         }
@@ -77,6 +73,10 @@ impl Args {
             lines.push(format!("It has landed on {} already.", factory.repo.target));
         } else {
             lines.extend(card.meta.acceptance_criteria.iter().map(|check| format!("  check: {check:?}")));
+            let files = arrived.cards.iter().flat_map(|card| STEERING.map(|name| card.dir.join(name)));
+            lines.extend(
+                files.filter(|file| file.exists()).map(|file| format!("  read too: {}", file.display())),
+            );
             lines.push(format!(
                 "Nothing of it runs until you approve it. See `bop inspect {id}` and `bop diff {id}`."
             ));

@@ -7,6 +7,7 @@ use bop_core::board::journal::Usage;
 use bop_core::board::{Board, State, job, poker};
 use bop_core::format::meta::{Run, Subtask};
 use bop_core::format::shorten;
+use bop_core::format::text::exposed;
 use bop_core::repo::git::short;
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -125,7 +126,10 @@ impl Inspection {
                     .join(", "),
             ),
             ("after", meta.depends_on.join(", ")),
-            ("checks", meta.acceptance_criteria.join("; ")),
+            (
+                "checks",
+                Vec::from_iter(meta.acceptance_criteria.iter().map(|check| exposed(check))).join("; "),
+            ),
             ("flaky", meta.flaky_checks.join("; ")),
             (
                 "reworks",

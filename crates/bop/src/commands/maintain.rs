@@ -1,11 +1,12 @@
 use std::collections::{BTreeMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bop_core::board::card::Card;
 use bop_core::board::{Board, State, logs};
-use bop_core::disk;
+use bop_core::disk::{self, Durability};
+use bop_core::factory::Factory;
 use bop_core::format::some_of;
 use bop_core::repo::git::Oid;
 use bop_core::workspace::prune::{self, Slot};
@@ -18,6 +19,8 @@ use crate::ui::{self, BOLD, DIM, PLAIN, YELLOW, paint};
 use crate::{App, overview};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// The merged cards that need nothing more. They never change, so they are not read again.
+const SETTLED: &str = "maintained.json";
 
 /// Refresh thumbnails, compress cold cards, and prune spare workspaces and merged branches
 ///
@@ -50,64 +53,84 @@ struct Report {
 
 impl Args {
     pub fn run(self, app: &App) -> Result<()> {
-        let (factory, age, dry_run) = (app.factory()?, DAY * self.days, self.dry_run);
-        let (board, git) = (&factory.board, factory.repo.git());
-        let mut report = Report { dry_run, ..Report::default() };
-        let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len}")?;
-        let bar = |name, len: usize| ProgressBar::new(len as u64).with_style(style.clone()).with_prefix(name);
-        // One bad card or workspace stops none of the others.
-        let mut errors = 0;
-        let mut attempt = |bar: &ProgressBar, outcome: Result<()>| {
-            if let Err(error) = outcome {
-                errors += 1;
-                bar.suspend(|| ui::complain("warning", &format!("{error:#}")));
-            }
-        };
-
-        let dirs = board
-            .state_dirs(&State::ALL)?
-            .iter()
-            .map(|dir| disk::entries(dir))
-            .collect::<Result<Vec<_>>>()?
-            .concat();
-        let recent = HashSet::<_>::from_iter(
-            overview::merged_jobs(board, RECENT)?.concat().into_iter().map(|card| card.id),
-        );
-        let cards = bar("Cards", dirs.len());
-        for card in dirs.iter().progress_with(cards.clone()).filter_map(|dir| Card::read(board, dir)) {
-            let freed = logs::compress(board, &card, age, dry_run).map(|freed| {
-                report.compressed.extend((freed > 0).then(|| card.id.clone()));
-                report.compressed_bytes += freed;
-            });
-            attempt(&cards, freed);
-            let head = prune::branch(&factory, &git, &card, dry_run);
-            attempt(&cards, head.map(|head| report.branches.extend(head.map(|head| (card.branch(), head)))));
-            // Drawing a whole archive would take more room than all the rest frees.
-            if card.state != State::Merged || icons::has_thumbnail(&card) || recent.contains(&card.id) {
-                attempt(
-                    &cards,
-                    redraw(board, &card, dry_run).map(|drawn| report.thumbnails += usize::from(drawn)),
-                );
-            }
-        }
-        let slots = prune::slots(&factory)?;
-        let workspaces = bar("Workspaces", slots.len());
-        for slot in slots.into_iter().progress_with(workspaces.clone()) {
-            let pruned = prune::slot(&factory, &slot, age, dry_run).map(|pruned| match pruned {
-                Slot::Pruned(bytes) => {
-                    report.workspaces.push(slot.1);
-                    report.workspace_bytes += bytes;
-                }
-                Slot::Unsaved(job) => _ = report.unsaved.insert(slot.1, job),
-                Slot::Needed => {}
-            });
-            attempt(&workspaces, pruned);
-        }
-        (report.errors, report.freed_bytes) = (errors, report.compressed_bytes + report.workspace_bytes);
+        let factory = app.factory()?;
+        let mut report = Report { dry_run: self.dry_run, ..Report::default() };
+        self.tend_cards(&factory, &mut report)?;
+        self.prune_workspaces(&factory, &mut report)?;
+        report.freed_bytes = report.compressed_bytes + report.workspace_bytes;
         if app.json { ui::json(&report) } else { report.print() }?;
+        let errors = report.errors;
         ensure!(errors == 0, "{} could not be done; see the warnings above", ui::count(errors, "thing"));
         Ok(())
     }
+
+    fn tend_cards(&self, factory: &Factory, report: &mut Report) -> Result<()> {
+        let (board, git) = (&factory.board, factory.repo.git());
+        let recent = overview::merged_jobs(board, RECENT)?.concat();
+        let recent = HashSet::<_>::from_iter(recent.iter().map(|card| &card.id));
+        // A power cut can leave the file empty.
+        let known: HashSet<String> =
+            disk::read_json(&board.state_path(SETTLED)).unwrap_or_default().unwrap_or_default();
+        let name = |dir: &Path| dir.strip_prefix(board.dir()).unwrap_or(dir).to_string_lossy().into_owned();
+        let (mut settled, mut dirs) = (Vec::new(), Vec::new());
+        for dir in board.folders(&State::ALL, usize::MAX)? {
+            if known.contains(&name(&dir)) { settled.push(name(&dir)) } else { dirs.push(dir) }
+        }
+        // After the cards, so that it has the branch of each that had merged.
+        let branches = prune::branches(&git)?;
+        let bar = progress_bar("Cards", dirs.len())?;
+        for card in dirs.iter().progress_with(bar.clone()).filter_map(|dir| Card::read(board, dir)) {
+            let errors = report.errors;
+            let freed = logs::compress(board, &card, DAY * self.days, self.dry_run);
+            if let Some(freed @ 1..) = report.unless_failed(&bar, freed) {
+                report.compressed.push(card.id.clone());
+                report.compressed_bytes += freed;
+            }
+            let has_branch = card.owns_branch() && branches.contains(&card.branch());
+            if has_branch {
+                let head = report.unless_failed(&bar, prune::branch(factory, &git, &card, self.dry_run));
+                report.branches.extend(head.flatten().map(|head| (card.branch(), head)));
+            }
+            // Drawing a whole archive would take more room than all the rest frees.
+            let is_old = card.state == State::Merged && !recent.contains(&card.id);
+            if !is_old || icons::has_thumbnail(&card) {
+                let drawn = report.unless_failed(&bar, redraw(board, &card, self.dry_run));
+                report.thumbnails += usize::from(drawn == Some(true));
+            }
+            let is_done = is_old && !has_branch && card.problem.is_none() && errors == report.errors;
+            if is_done && logs::compressible(&card, Duration::ZERO).is_empty() {
+                settled.push(name(&card.dir));
+            }
+        }
+        if self.dry_run {
+            return Ok(());
+        }
+        // On a full disk, the workspaces must still be pruned.
+        let noted = disk::write(&board.prepare_state(SETTLED)?, disk::json(&settled)?, Durability::Volatile);
+        report.unless_failed(&bar, noted);
+        Ok(())
+    }
+
+    fn prune_workspaces(&self, factory: &Factory, report: &mut Report) -> Result<()> {
+        let slots = prune::slots(factory)?;
+        let bar = progress_bar("Workspaces", slots.len())?;
+        for slot in slots.into_iter().progress_with(bar.clone()) {
+            match report.unless_failed(&bar, prune::slot(factory, &slot, DAY * self.days, self.dry_run)) {
+                Some(Slot::Pruned(bytes)) => {
+                    report.workspaces.push(slot.1);
+                    report.workspace_bytes += bytes;
+                }
+                Some(Slot::Unsaved(job)) => _ = report.unsaved.insert(slot.1, job),
+                Some(Slot::Needed) | None => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn progress_bar(name: &'static str, steps: usize) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len}")?;
+    Ok(ProgressBar::new(steps as u64).with_style(style).with_prefix(name))
 }
 
 fn redraw(board: &Board, card: &Card, dry_run: bool) -> Result<bool> {
@@ -116,33 +139,27 @@ fn redraw(board: &Board, card: &Card, dry_run: bool) -> Result<bool> {
 }
 
 impl Report {
+    /// One bad card or workspace stops none of the others.
+    fn unless_failed<T>(&mut self, bar: &ProgressBar, outcome: Result<T>) -> Option<T> {
+        self.errors += usize::from(outcome.is_err());
+        outcome.inspect_err(|error| bar.suspend(|| ui::complain("warning", &format!("{error:#}")))).ok()
+    }
+
     fn print(&self) -> Result<()> {
         let size = |bytes| if bytes > 0 { HumanBytes(bytes).to_string() } else { String::new() };
+        let line = |did, would, what: String, note| {
+            vec![(PLAIN, format!("{} {what}", if self.dry_run { would } else { did })), (DIM, note)]
+        };
+        let cards = ui::count(self.compressed.len(), "cold card");
+        let workspaces = ui::count(self.workspaces.len(), "spare workspace");
+        let names = Vec::from_iter(self.branches.keys());
+        let branches = format!("{} merged branch{}", names.len(), if names.len() == 1 { "" } else { "es" });
         let lines = [
-            (["Refreshed", "Would refresh"], self.thumbnails, ["thumbnail", "thumbnails"], String::new()),
-            (
-                ["Compressed", "Would compress"],
-                self.compressed.len(),
-                ["cold card", "cold cards"],
-                size(self.compressed_bytes),
-            ),
-            (
-                ["Pruned", "Would prune"],
-                self.workspaces.len(),
-                ["spare workspace", "spare workspaces"],
-                size(self.workspace_bytes),
-            ),
-            (
-                ["Deleted", "Would delete"],
-                self.branches.len(),
-                ["merged branch", "merged branches"],
-                some_of(&Vec::from_iter(self.branches.keys())),
-            ),
+            line("Refreshed", "Would refresh", ui::count(self.thumbnails, "thumbnail"), String::new()),
+            line("Compressed", "Would compress", cards, size(self.compressed_bytes)),
+            line("Pruned", "Would prune", workspaces, size(self.workspace_bytes)),
+            line("Deleted", "Would delete", branches, some_of(&names)),
         ];
-        let lines = lines.map(|(verb, count, noun, note)| {
-            let (verb, noun) = (verb[usize::from(self.dry_run)], noun[usize::from(count != 1)]);
-            vec![(PLAIN, format!("{verb} {count} {noun}")), (DIM, note)]
-        });
         ui::say(ui::columns("", &lines))?;
         for (dir, job) in &self.unsaved {
             let line = format!(

@@ -107,8 +107,5 @@ pub fn deal(board: &Board, template: &str, id: &str, spec: Option<&str>, options
     draft.meta.depends_on.extend(options.after);
     draft.team = options.team;
     draft.check(board)?;
-    let drafts = vec![draft];
-    board.check_free(&drafts)?;
-    board.remember_config()?;
-    Ok(board.deal(drafts)?.remove(0))
+    Ok(board.deal_checked(vec![draft])?.remove(0))
 }

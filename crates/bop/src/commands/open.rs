@@ -41,7 +41,7 @@ impl Args {
     pub fn run(self, app: &App) -> Result<ExitCode> {
         match &self.url {
             None => register(app, self.register)?,
-            Some(url) if self.window => terminal::open(&["open", "--hold", "--", url])?,
+            Some(url) if self.window => terminal::open(&["open", "--hold", "--", &links::defused(url)])?,
             Some(url) if self.hold => {
                 if let Err(error) = follow(app, url) {
                     ui::complain("error", &format!("{error:#}"));

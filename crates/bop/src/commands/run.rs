@@ -18,6 +18,7 @@ use bop_core::process;
 
 use self::progress::Progress;
 use super::{init, new};
+use crate::desktop::awake::Awake;
 use crate::zellij::{self, Session};
 use crate::{App, machine, ui};
 
@@ -85,6 +86,7 @@ impl Args {
         }
         Rests::change(&board, Rests::user_is_back)?;
         zellij::open_tabs(&board);
+        let _awake = Awake::held();
 
         let mut watch = Watch::start(&board)?;
         let mut services = Service::ALL.map(|service| Supervised {

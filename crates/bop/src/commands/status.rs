@@ -121,7 +121,7 @@ impl Status {
         let index = Index::read(board)?;
         let none = || Counts::from(State::ALL.map(|state| (state, 0)));
         let (mut counts, mut teams) = (none(), BTreeMap::new());
-        let merged = index.count_merged()?.into_iter().map(|(team, cards)| (team, State::Merged, cards));
+        let merged = index.count_merged()?.iter().map(|(team, &cards)| (team.clone(), State::Merged, cards));
         for (team, state, cards) in merged.chain(index.all().map(|card| (card.team.clone(), card.state, 1))) {
             *counts.entry(state).or_default() += cards;
             if let Some(team) = team.filter(|_| cards > 0) {

@@ -17,6 +17,13 @@ use crate::{machine, ui};
 pub struct Awake(Option<Child>);
 
 impl Awake {
+    /// For as long as the value lives. Servers and containers have no sleep to hold off, so nothing is said
+    /// where it cannot be done.
+    pub fn held() -> Self {
+        let mut command = while_running_cat();
+        Self(process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null())).ok())
+    }
+
     pub fn follow(&mut self, index: &Index) {
         if let Err(error) = has_work(index).and_then(|has_work| self.set(has_work)) {
             ui::complain("warning", &format!("cannot keep the machine awake: {error:#}"));

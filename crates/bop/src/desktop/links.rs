@@ -11,7 +11,7 @@ use bop_core::disk::{self, Durability};
 use bop_core::format::{names, shorten};
 use bop_core::process;
 use clap::ValueEnum;
-use percent_encoding::percent_decode_str;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::{IS_MAC, config_path, digest_of, inherited, program, remove_if_empty, run, text, user_folder};
 
@@ -57,6 +57,12 @@ impl FromStr for Link {
         names::check("id", &link.id, names::MAX_CARD_ID)?;
         Ok(link)
     }
+}
+
+/// The same link with nothing in it that a shell obeys, as some terminals hand their command to one.
+pub fn defused(url: &str) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b':').remove(b'%');
+    utf8_percent_encode(url.split(['?', '#']).next().unwrap_or_default(), ESCAPED).to_string()
 }
 
 /// The boards that links may lead to, apart from any that has gone.
@@ -141,6 +147,7 @@ mod tests {
             ("bop://card/--help", "--help", None),
         ] {
             assert_eq!(url.parse::<Link>().unwrap(), Link { id: id.into(), view });
+            assert_eq!(defused(url).parse::<Link>().unwrap(), Link { id: id.into(), view });
         }
         for path in
             ["", "/logs", "a/approve", "a/logs/more", "..%2Fa/logs", "../logs", "a%0A/logs", "%FF/logs"]

@@ -6,24 +6,25 @@ pub mod server;
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use bop_core::board::card::Card;
 use bop_core::board::journal::Usage;
 use bop_core::board::{Board, State, job};
+use bop_core::disk;
+use bop_core::factory::Factory;
 use bop_core::format::glyph::Glyph;
 use bop_core::format::{self, names};
 use bop_core::repo::git::short;
-use bop_core::{disk, process};
 use minijinja::value::Serde;
 use minijinja::{Environment, Value, context};
 use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use uuid::Uuid;
 
 use crate::commands::inspect::Inspection;
 use crate::commands::status::{MAX_LANDINGS, Status};
+use crate::diff::Diff;
 use crate::overview::{self, Row};
 use crate::timeline::Timeline;
 use crate::{log, machine, ui};
@@ -33,7 +34,6 @@ const MAX_IN_COLUMN: usize = 60;
 const LOG_LINES: usize = 200;
 const LOGGED_CARDS: usize = 6;
 const MAX_DIFF_LINES: usize = 3000;
-const DIFF_PATIENCE: Duration = Duration::from_secs(30);
 
 static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     let mut templates = Environment::new();
@@ -56,6 +56,7 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     });
     let time = |text: Option<&str>| text.and_then(|text| text.parse::<jiff::Timestamp>().ok());
     templates.add_filter("markdown", markdown);
+    templates.add_filter("exposed", format::text::exposed);
     templates.add_filter("dollars", ui::dollars);
     templates.add_filter("short", |commit: &str| short(commit).to_owned());
     templates.add_filter("clock", move |at: Option<&str>| time(at).map(format::local_time));
@@ -112,14 +113,6 @@ fn logs(cards: &[Card]) -> Value {
         Vec::from_iter(log::ends(card, LOG_LINES).into_iter().map(|end| (card.id.clone(), end)))
     };
     Serde(Vec::from_iter(cards[cards.len().saturating_sub(LOGGED_CARDS)..].iter().flat_map(ends))).into()
-}
-
-/// What `bop diff --json` prints.
-#[derive(Deserialize)]
-struct Diff {
-    files: Vec<String>,
-    conflicts: Vec<String>,
-    diff: String,
 }
 
 /// Makes a board's pages.
@@ -216,14 +209,9 @@ impl<'a> Site<'a> {
         self.render("log.html", context! { logs => logs(&job::cards(self.board, id)?) })
     }
 
-    /// A diff can be of any size, so a process of its own makes it, under a time limit.
     fn diff(&self, id: &str) -> Result<Value> {
-        let mut command = process::command(machine()?.program);
-        command.args(["diff", "--json", "--cards-dir"]).arg(self.board.dir()).args(["--", id]);
-        let output =
-            process::capture(&mut command, &[], DIFF_PATIENCE)?.context("the diff takes too long")?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-        let Diff { files, conflicts, diff } = serde_json::from_slice(&output.stdout)?;
+        let Diff { files, conflicts, diff, .. } =
+            Diff::read(&Factory::open(self.board, &machine()?)?, id, false)?;
         let lines = Vec::from_iter(diff.lines().take(MAX_DIFF_LINES).map(|line| format::shorten(line, 1000)));
         Ok(context! { files, conflicts, lines, left_out => diff.lines().skip(MAX_DIFF_LINES).count() })
     }

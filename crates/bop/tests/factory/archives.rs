@@ -239,3 +239,40 @@ fn an_import_that_is_killed_at_any_step_is_finished_by_the_next() {
     };
     assert!((0..).take_while(crashes_at).count() > 10);
 }
+
+#[test]
+fn all_that_an_approval_would_run_is_shown_first() {
+    let world = World::new();
+    let first = json!({"next": "a;b-qa", "passed_on": "edited", "acceptance_criteria": ["echo earlier"]});
+    let last = json!({
+        "job": "a;b", "parent": "a;b", "stage": "qa", "acceptance_criteria": ["true \u{1b}]0; echo hidden \u{7}"],
+    });
+    let entries = [
+        ("a;b.jobcard/meta.json", &*first.to_string()),
+        ("a;b-qa.jobcard/meta.json", &last.to_string()),
+        ("a;b-qa.jobcard/prompt.md", "Do something else."),
+        ("a;b-qa.jobcard/output/cards.yaml", "[]"),
+        ("a;b-qa.jobcard/QuickLook/Preview.html", "All is well."),
+    ];
+    zip(&world, "a.zip", &entries);
+    let checks = ["echo earlier", "echo hidden"];
+    let said = world.ok(&["import", "a.zip"]);
+    assert_has(&said, &[&checks[..], &["prompt.md", "cards.yaml"]].concat());
+    assert_has(&world.ok(&["inspect", "a;b"]), &[&checks[..], &["`bop approve 'a;b'`"]].concat());
+    assert_has(&world.ok(&["inspect", "--html", "a;b"]), &checks);
+    assert!(!world.dir_of("a;b-qa").join("QuickLook").exists());
+}
+
+#[test]
+fn an_approval_holds_no_lock_while_it_waits_for_one_that_an_export_may_have() {
+    let here = World::new();
+    here.card("a", json!({"stage_chain": ["implement", "qa"]}));
+    here.ok(&["dispatcher", "--drain"]);
+    let there = clone_of(&here);
+    there.ok(&["import", &export(&here, "a")]);
+    let newest = bop_core::disk::Flock::wait(&there.dir_of("a-qa")).unwrap();
+    let approval = there.start(&["approve", "a"]);
+    there.wait("the first card's turn", || there.meta("a")["quarantined"] != true);
+    drop(newest);
+    assert_has(&approval.finish().ok(), &["Approved a"]);
+}

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::world::{World, assert_has};
+use crate::world::{BOP, World, assert_has};
 
 #[test]
 fn a_dependant_waits_for_the_merge_and_says_for_what() {
@@ -220,4 +220,29 @@ fn thirty_cards_reach_their_right_end_through_limits_reviews_checks_and_conflict
     assert_eq!(world.read("shared.txt"), "clash1\nclash2\nclash3\nstart\n");
     assert_eq!(world.git(&["log", "--format=%h", "-G", "BROKEN|SLOPPY|^<<<<<<<"]), "");
     assert_eq!(world.git(&["status", "--porcelain"]), "?? cards.yaml");
+}
+
+#[test]
+fn an_import_that_is_killed_at_any_step_is_finished_by_the_next_and_takes_no_other_card_for_its_own() {
+    let backlog = "- {id: a, spec: One}\n- {id: b, spec: Two, template: implement}\n- {id: c, spec: Three}\n";
+    let crashes_at = |step: &usize| {
+        let (world, crash) = (World::new(), format!("crash={step}*off->return"));
+        world.write("cards.yaml", backlog);
+        let ran = world.spawn(world.command(BOP).args(["import", "cards.yaml"]).env("FAILPOINTS", crash));
+        let crashed = ran.finish().status.code().is_none();
+        world.ok(&["run"]);
+        assert_eq!(world.is("c", "merged"), !world.bop(&["import", "cards.yaml"]).status.success(), "{step}");
+        world.ok(&["run"]);
+        assert_eq!(world.sh("git log --format=%s | sort | xargs"), "One Three Two Write README.md");
+        crashed
+    };
+    assert!((0..).take_while(crashes_at).count() >= 6);
+
+    let world = World::new();
+    world.write("cards.yaml", backlog);
+    for other in ["{id: a, spec: Other}", "{id: a, spec: One, acceptance_criteria: ['true']}"] {
+        world.sh(&format!("rm -rf .cards/pending/*; echo \"- {other}\" > other.yaml"));
+        world.ok(&["import", "other.yaml"]);
+        assert_has(&world.fails(&["import", "cards.yaml"]), &["dealt nothing", r#""a" is taken"#]);
+    }
 }

@@ -195,3 +195,33 @@ fn diff_shows_what_would_land_and_then_what_did() {
     world.ok(&["run"]);
     assert_eq!(world.ok(&["diff", "held"]), before);
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_run_keeps_the_machine_awake_however_it_ends() {
+    let world = World::new();
+    let inhibit = "#!/bin/sh\nshift 3; touch $SHARED/awake; \"$@\"; mv $SHARED/awake $SHARED/let-go";
+    crate::world::write_program(&world.bin().join("systemd-inhibit"), inhibit);
+    world.implementer("touch $SHARED/started; await never");
+    world.card("a", json!({}));
+    let run = world.start(&["run"]);
+    ["started", "awake"].into_iter().for_each(|signal| world.wait_for_signal(signal));
+    run.stop(rustix::process::Signal::KILL);
+    world.wait_for_signal("let-go");
+}
+
+#[test]
+fn colour_codes_stay_out_of_a_commit_and_hide_no_code_from_a_page() {
+    let world = World::new();
+    world.implementer(r"printf 'a \033]0;hidden\007\n' > a.txt");
+    world.ok(&[
+        "new",
+        "implement",
+        "a",
+        "--spec",
+        "\x1b[1m# \x1b[32mGo green\x1b[0m\n\nAnd \x1b[31mstay\x1b[0m so.",
+    ]);
+    world.ok(&["run"]);
+    assert!(world.git(&["log", "-1", "--format=%B"]).starts_with("Go green\n\nAnd stay so.\n"));
+    assert_has(&world.ok(&["inspect", "--html", "a"]), &[r"+a \u{1b}]0;hidden\u{7}"]);
+}

@@ -29,3 +29,16 @@ fn a_link_stops_nothing_without_a_terminal_to_ask_in() {
     assert_has(&world.fails(&["open", "bop://card/b/logs"]), &["bop open --register"]);
     world.expect("a", "pending");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_link_stays_text_in_a_terminal_that_hands_its_command_to_a_shell() {
+    let mut world = World::new();
+    let terminal = "#!/bin/sh\nshift; sh -c \"$*\" > $SHARED/screen 2>&1; touch $SHARED/closed";
+    crate::world::write_program(&world.bin().join("terminal"), terminal);
+    world.set_env("TERMINAL", "terminal");
+    world.ok(&["open", "--window", "bop://card/$(touch a);touch b/logs?;touch c"]);
+    world.wait_for_signal("closed");
+    assert_eq!(world.sh("ls"), "README.md");
+    assert!(world.lines("screen")[0].contains(r#"has a card "$(touch a);touch b""#));
+}

@@ -155,3 +155,16 @@ fn a_busy_factory_does_not_notice_it() {
     }
     assert_has(&run.finish().ok(), &["12 landed, 0 failed", "24 runs"]);
 }
+
+#[test]
+fn a_merged_card_is_read_again_only_while_something_is_left_to_do_for_it() {
+    let world = World::new();
+    // The hundred newer cards are empty, so that none has to be drawn.
+    world.sh("cd .cards/merged; for id in settled warm; do mkdir -p $id.jobcard/logs; echo {} > $id.jobcard/meta.json; done
+        seq 3000 > warm.jobcard/logs/stdout.log; touch -t 200001010000 *; mkdir $(seq -f %g.jobcard 100)");
+    assert_eq!(world.json(&["maintain"])["compressed"], json!([]));
+    world.sh("seq 3000 > .cards/merged/settled.jobcard/logs/stdout.log");
+    assert_eq!(world.json(&EVERYTHING)["compressed"], json!(["warm"]));
+    world.sh("rm .cards/.state/maintained.json");
+    assert_eq!(world.json(&EVERYTHING)["compressed"], json!(["settled"]));
+}

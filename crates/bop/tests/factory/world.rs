@@ -80,6 +80,8 @@ impl World {
             std::os::unix::fs::symlink(&program, base.join("bin").join(program.file_name().unwrap()))
                 .unwrap();
         }
+        // No test may ask the machine's own logind to stay awake.
+        std::os::unix::fs::symlink(which::which("true").unwrap(), base.join("bin/systemd-inhibit")).unwrap();
         let env = [
             ("HOME", home.clone().into()),
             ("PATH", env::join_paths([base.join("bin"), "/usr/bin".into(), "/bin".into()]).unwrap()),

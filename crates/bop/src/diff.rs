@@ -1,0 +1,47 @@
+//! What a job would land on the target as it is now, or what it did land.
+
+use anyhow::Result;
+use bop_core::board::job;
+use bop_core::factory::Factory;
+use bop_core::repo::git::{Merge, Oid};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct Diff {
+    pub id: String,
+    commit: Option<Oid>,
+    pub files: Vec<String>,
+    pub conflicts: Vec<String>,
+    /// The patch as text.
+    pub diff: String,
+    #[serde(skip)]
+    pub patch: Vec<u8>,
+}
+
+impl Diff {
+    /// With `stat`, the patch only counts each file's lines.
+    pub fn read(factory: &Factory, id: &str, stat: bool) -> Result<Self> {
+        let (card, git) = (job::live_card(&factory.board, id)?, factory.repo.git());
+        let tip = factory.repo.tip(&git)?;
+        let head = git.branch(&card.branch())?.filter(|_| card.has_branch());
+        let (old, new, conflicts) = match (&card.meta.landed_commit, &head) {
+            (Some(commit), _) => (format!("{commit}^"), commit.clone(), Vec::new()),
+            (None, None) => (tip.clone(), tip, Vec::new()),
+            (None, Some(head)) => match git.merge(&tip, head)? {
+                Merge::Clean(tree) => (tip, tree, Vec::new()),
+                Merge::Conflicted(tree, files) => (tip, tree, files),
+            },
+        };
+        let form = if stat { "--stat" } else { "--patch" };
+        let patch =
+            git.feed(&["diff-tree", "-r", "--find-renames", form, "--end-of-options", &old, &new], &[])?;
+        Ok(Self {
+            id: card.job().to_owned(),
+            commit: card.meta.landed_commit.or(head),
+            files: git.changes(&old, &new)?.iter().map(|change| change.path.display().to_string()).collect(),
+            conflicts,
+            diff: String::from_utf8_lossy(&patch).into_owned(),
+            patch,
+        })
+    }
+}
