@@ -1,5 +1,5 @@
 use std::path::{Path, PathBuf};
-use std::{env, path};
+use std::{env, iter, path};
 
 use anyhow::Result;
 use bop_core::board::{self, Board};
@@ -33,7 +33,10 @@ impl Args {
             ));
         }
         describe(&board)?;
-        ui::say("\nNext: bop run \"what you want done\"")
+        ui::say(match agents(&board.settings()?.config).is_empty() {
+            true => "\nNext: install an agent; `bop doctor` says how",
+            false => "\nNext: bop run \"what you want done\"",
+        })
     }
 }
 
@@ -67,10 +70,6 @@ pub fn describe(board: &Board) -> Result<()> {
             if values.is_empty() { (YELLOW, none.to_owned()) } else { (ui::PLAIN, values.join(", ")) },
         ]
     };
-    let mut agents = config.default_providers.clone();
-    agents.retain(|name| {
-        config.default_providers != Config::default().default_providers || installed_agents().contains(name)
-    });
     let mut rows = vec![
         row("lands on", config.target_branch.as_slice(), "the branch that is checked out"),
         row(
@@ -78,18 +77,28 @@ pub fn describe(board: &Board) -> Result<()> {
             &config.gate.checks,
             "none found, so jobs land unchecked; add your test command to gate.checks",
         ),
-        row("agents", &agents, "none found; install one, such as claude or codex"),
+        row("agents", &agents(&config), "none found; install one, such as claude or codex"),
     ];
     rows.push(row("git hooks", &["not run, as the checks take their place".into()], ""));
     let optional = [("set-up", &config.workspace.setup), ("protected", &config.gate.protected)];
-    rows.extend(
-        optional.iter().filter(|(_, values)| !values.is_empty()).map(|(name, values)| row(name, values, "")),
-    );
+    // A line for each, as commands have commas of their own.
+    for (name, values) in optional {
+        let names = iter::once(name).chain(iter::repeat(""));
+        rows.extend(names.zip(values.chunks(1)).map(|(name, value)| row(name, value, "")));
+    }
     ui::say(format!(
         "Made a board. Its settings are in {}:",
         paint(BOLD, &board.dir().join("config.toml").to_string_lossy())
     ))?;
     ui::say(ui::columns("  ", &rows))
+}
+
+/// The agents that the settings name or, if they name none, those that are installed.
+fn agents(config: &Config) -> Vec<String> {
+    match config.default_providers == Config::default().default_providers {
+        true => installed_agents(),
+        false => config.default_providers.clone(),
+    }
 }
 
 fn installed_agents() -> Vec<String> {
@@ -140,13 +149,20 @@ fn propose(root: &Path, tracked: &[PathBuf]) -> Proposal {
             || ["[project]", "[build-system]"].iter().any(|table| read("pyproject.toml").contains(table)))
         .then(|| {
             // pip passes over an extra that the project does not have.
-            let extras = read("pyproject.toml").contains("optional-dependencies");
-            if extras { " -e '.[dev,test,tests]'" } else { " -e ." }.into()
+            let extras = read("pyproject.toml").contains("optional-dependencies")
+                || ["setup.py", "setup.cfg"].iter().any(|name| read(name).contains("extras_require"));
+            if extras { " -e '.[dev,test,tests,testing]'" } else { " -e ." }.into()
         });
-        let lists = ["requirements.txt", "requirements-dev.txt"]
-            .into_iter()
-            .filter(|list| has(list))
-            .map(|list| format!(" -r {list}"));
+        let lists = [
+            "requirements.txt",
+            "requirements-dev.txt",
+            "requirements-test.txt",
+            "dev-requirements.txt",
+            "test-requirements.txt",
+        ]
+        .into_iter()
+        .filter(|list| has(list))
+        .map(|list| format!(" -r {list}"));
         setup.push("test -x .venv/bin/pip || python3 -m venv .venv".into());
         setup.push(format!(
             ".venv/bin/pip install --quiet pytest{}",

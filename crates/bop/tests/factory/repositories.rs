@@ -267,6 +267,15 @@ fn init_proposes_no_pytest_where_it_would_find_no_test() {
 }
 
 #[test]
+fn init_proposes_to_install_what_a_python_projects_tests_need() {
+    let world = World::new();
+    world.commit("setup.py", "setup(extras_require={'testing': ['freezegun']})\n");
+    world.commit("requirements-test.txt", "responses\n");
+    world.sh("rm -r .cards");
+    assert_has(&world.ok(&["init"]), &["-e '.[dev,test,tests,testing]' -r requirements-test.txt\n"]);
+}
+
+#[test]
 fn a_partial_clone_fetches_what_a_workspace_needs() {
     let mut world = World::new();
     world.commit("far/file", "old\n");
