@@ -37,9 +37,12 @@ struct Example<'a> {
 
 fn examples<'a>(name: &str, page: &'a str) -> Vec<Example<'a>> {
     let parse = |(at, fence): (usize, &str)| {
-        let (script, rest) = page[at + fence.len()..].split_once("\n```").unwrap();
-        let comment =
-            page[..at].lines().last().and_then(|line| line.strip_prefix("<!-- ")?.strip_suffix(" -->"));
+        let (script, rest) = page[at + fence.len()..].split_once("```").unwrap();
+        let comment = page[..at]
+            .trim_end()
+            .lines()
+            .last()
+            .and_then(|line| line.trim().strip_prefix("<!-- ")?.strip_suffix(" -->"));
         let setup = match comment.map(|comment| comment.split_once(": ").unwrap_or((comment, ""))) {
             Some(("run", setup)) => setup,
             Some(("not run", reason)) if !reason.is_empty() => return None,
@@ -113,8 +116,7 @@ fn the_troubleshooting_page_quotes_messages_that_are_in_the_source() {
     let source = world.spawn(&mut grep).finish().ok();
     let page = fs::read_to_string(source_path("docs/troubleshooting.md")).unwrap();
     let cells = page.lines().filter_map(|row| row.strip_prefix("| `")?.split(" | ").next());
-    let quotes =
-        cells.filter(|cell| !cell.starts_with("bop status`")).flat_map(|cell| cell.split('`').step_by(2));
+    let quotes = cells.filter(|cell| !cell.ends_with(" says")).flat_map(|cell| cell.split('`').step_by(2));
     let phrases = Vec::from_iter(quotes.flat_map(|quote| quote.split('…')));
     assert!(phrases.len() > 50);
     assert_eq!(Vec::from_iter(phrases.into_iter().filter(|phrase| !source.contains(phrase.trim()))), [""; 0]);
