@@ -2,6 +2,7 @@
 //!
 //! Everything is synchronous, and all state is in files. `ARCHITECTURE.md` follows one card through.
 
+pub mod archive;
 pub mod board;
 pub mod disk;
 pub mod dispatch;

@@ -13,7 +13,7 @@ use bop_core::disk::{self, Durability, Flock};
 use bop_core::process;
 use serde::de::IgnoredAny;
 
-use crate::ui;
+use crate::{ui, variable};
 
 const PLACE: &str = "collector/sent.json";
 /// What the last attempt in the background had to say.
@@ -21,7 +21,7 @@ pub const LOG: &str = "collector/last.log";
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn url() -> Option<String> {
-    env::var("OPENLINEAGE_URL").ok().filter(|url| !url.is_empty())
+    variable("OPENLINEAGE_URL")
 }
 
 pub fn endpoint() -> Result<String> {
@@ -45,16 +45,14 @@ pub fn send_in_background(board: &Board) {
         command.args(["events", "--send", "--cards-dir"]).arg(board.dir()).current_dir("/");
         process::leave_running(command.stdout(Stdio::null()).stderr(fs_err::File::create(log)?.into_file()))
     };
-    start().unwrap_or_else(|error| ui::complain("warning", &format!("cannot send the events: {error:#}")));
+    start().unwrap_or_else(|error| ui::warn(format!("cannot send the events: {error:#}")));
 }
 
 fn sent_bytes(board: &Board) -> Result<u64> {
     let size = disk::size(&lineage::path(board))?;
     // A power cut can leave the file empty. Sending events again is the lesser harm.
-    Ok(disk::read_json(&board.state_path(PLACE))
-        .unwrap_or_default()
-        .filter(|&sent| sent <= size)
-        .unwrap_or(0))
+    let sent = disk::read_json(&board.state_path(PLACE)).unwrap_or_default();
+    Ok(sent.filter(|&sent| sent <= size).unwrap_or(0))
 }
 
 pub fn is_up_to_date(board: &Board) -> Result<bool> {
@@ -83,10 +81,9 @@ pub fn send(board: &Board) -> Result<Option<usize>> {
                 match post(line) {
                     Ok(_) => *sent += 1,
                     // It would never take this one, which must not hold up those behind it.
-                    Err(ureq::Error::StatusCode(status @ (400 | 413 | 422))) => ui::complain(
-                        "warning",
-                        &format!("the collector refused the event at byte {offset} with status {status}"),
-                    ),
+                    Err(ureq::Error::StatusCode(status @ (400 | 413 | 422))) => ui::warn(format!(
+                        "the collector refused the event at byte {offset} with status {status}"
+                    )),
                     Err(error) => Err(error)
                         .context("the collector did not take the events; `bop events --send` tries again")?,
                 }

@@ -4,16 +4,11 @@ mod adapter;
 mod collector;
 mod commands;
 mod desktop;
-mod diff;
 #[cfg(test)]
 mod generated;
-mod live;
-mod log;
-mod overview;
-mod timeline;
 mod ui;
+mod views;
 mod web;
-mod zellij;
 
 use std::env;
 use std::path::{self, PathBuf};
@@ -79,6 +74,11 @@ fn machine() -> Result<Machine> {
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|cache| cache.is_absolute());
     let cache = path::absolute(cache.unwrap_or(home.join(".cache")))?;
     Ok(Machine { program: env::current_exe()?, home, cache, builtins: adapter::BUILTINS })
+}
+
+/// A variable of the environment. An empty one is absent.
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn main() -> ExitCode {

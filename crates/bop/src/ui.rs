@@ -9,7 +9,7 @@ use bop_core::board::State;
 use bop_core::board::journal::Usage;
 use bop_core::factory::Log;
 pub use bop_core::format::text::{clean, typed};
-use jiff::SignedDuration;
+use jiff::Timestamp;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
@@ -85,6 +85,10 @@ pub fn complain(label: &str, text: &str) {
         .unwrap_or(());
 }
 
+pub fn warn(text: impl Display) {
+    complain("warning", &format!("{text:#}"));
+}
+
 /// The log of a service.
 pub struct ServiceLog;
 
@@ -95,7 +99,7 @@ impl Log for ServiceLog {
     }
 
     fn warn(&self, line: &str) {
-        complain("warning", line);
+        warn(line);
     }
 }
 
@@ -170,11 +174,24 @@ pub fn wrapped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
     columns(indent, &lines)
 }
 
+/// Names beside their values, but for those that have none.
+pub fn facts<const N: usize>(facts: [(&str, String); N]) -> String {
+    let known = facts.into_iter().filter(|(_, value)| !value.is_empty());
+    columns("", &Vec::from_iter(known.map(|(name, value)| vec![(DIM, name.to_owned()), (PLAIN, value)])))
+}
+
+/// `body`, which has been cleaned or painted, below an empty line and a heading.
+pub fn section(heading: &str, body: &str) -> String {
+    format!("\n{}\n{body}", paint(BOLD, heading))
+}
+
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-pub fn duration(span: SignedDuration) -> String {
+/// The time from `start` to `end`, or else to the present.
+pub fn took(start: Timestamp, end: Option<Timestamp>) -> String {
+    let span = end.unwrap_or_else(Timestamp::now).duration_since(start);
     match span.as_secs().max(0) {
         0..10 => format!("{:.1}s", span.as_secs_f64().max(0.0)),
         seconds @ 10..60 => format!("{seconds}s"),

@@ -77,11 +77,8 @@ pub fn drafts(board: &Board, text: &str) -> Result<Vec<Draft>> {
     let mut ids = BTreeSet::new();
     let mut drafts = Vec::new();
     for (index, entry) in entries.with_context(place)?.into_iter().flatten().enumerate() {
-        let name = format!(
-            "entry {}{}",
-            index + 1,
-            entry.id.as_ref().map_or(String::new(), |id| format!(" ({id})"))
-        );
+        let id = entry.id.as_ref().map_or(String::new(), |id| format!(" ({id})"));
+        let name = format!("entry {}{id}", index + 1);
         let draft = entry.draft(board).context(name.clone())?;
         ensure!(ids.insert(draft.id().to_owned()), "{name}: an earlier entry has the same id");
         drafts.push(draft);

@@ -48,11 +48,8 @@ impl Card {
         let read = disk::read_text(&path, meta::MAX_BYTES).and_then(|text| {
             let text = text.with_context(|| format!("{} is missing; `{{}}` would do", path.display()))?;
             let meta = Meta::parse(&text).with_context(|| path.display().to_string())?;
-            names::check(
-                "id",
-                meta.job.as_ref().or(meta.id.as_ref()).map_or(folder_id, |id| id),
-                names::MAX_JOB_ID,
-            )?;
+            let job = meta.job.as_deref().or(meta.id.as_deref()).unwrap_or(folder_id);
+            names::check("id", job, names::MAX_JOB_ID)?;
             Ok((meta, text))
         });
         let ((meta, text), problem) = match read {
@@ -213,10 +210,8 @@ impl Locked {
         let mut to = state_dir.join(if keeps_name { name.into_owned() } else { names::folder(&self.id) });
         if to.exists() {
             // Another card's folder has this name. The other suffix, or a glyph, gives the same id.
-            to = names::folders(&self.id)
-                .map(|name| state_dir.join(name))
-                .find(|free| !free.exists())
-                .unwrap_or(to);
+            let mut others = names::folders(&self.id).map(|name| state_dir.join(name));
+            to = others.find(|free| !free.exists()).unwrap_or(to);
         }
         disk::rename_new(&self.dir, &to)?;
         (self.card.dir, self.card.state) = (to, state);

@@ -39,7 +39,7 @@ pub struct Draft {
     pub meta: Meta,
     pub team: Option<String>,
     /// Where the card appears.
-    pub(super) state: State,
+    pub(crate) state: State,
     /// The text that `meta` is written over, which may hold fields that bop does not know.
     base: String,
     clones: Vec<(PathBuf, PathBuf)>,
@@ -48,7 +48,7 @@ pub struct Draft {
 
 impl Draft {
     /// `meta`, to be written over the text `base`, with copies of files, each given with its name in the card.
-    pub(super) fn of(meta: Meta, base: &str, clones: Vec<(PathBuf, PathBuf)>) -> Self {
+    pub(crate) fn of(meta: Meta, base: &str, clones: Vec<(PathBuf, PathBuf)>) -> Self {
         Self { meta, team: None, state: State::Pending, base: base.to_owned(), clones, files: Vec::new() }
     }
 
@@ -174,19 +174,8 @@ impl Draft {
         }
         folders.iter().try_for_each(|folder| disk::sync(folder))?;
         disk::make_dir(&state_dir)?;
-        let (id, team) = (self.id().to_owned(), self.team);
-        Ok((
-            dir,
-            Card {
-                dir: state_dir.join(name),
-                team,
-                state: self.state,
-                id,
-                meta: self.meta,
-                problem: None,
-                text,
-            },
-        ))
+        let (id, Self { team, state, meta, .. }) = (self.id().to_owned(), self);
+        Ok((dir, Card { dir: state_dir.join(name), team, state, id, meta, problem: None, text }))
     }
 }
 

@@ -144,11 +144,10 @@ pub fn decide(meta: &mut Meta, sequel: &Sequel) -> Option<String> {
             match meta.rework_stage().filter(|_| meta.reworks < meta.max_reworks) {
                 Some(stage) => (StageStatus::Failed, Some(stage), None),
                 None if meta.reworks == 0 => (StageStatus::Failed, None, Some(reason.clone())),
-                None => (
-                    StageStatus::Failed,
-                    None,
-                    Some(format!("{reason} (after {} of {} reworks)", meta.reworks, meta.max_reworks)),
-                ),
+                None => {
+                    let reason = format!("{reason} (after {} of {} reworks)", meta.reworks, meta.max_reworks);
+                    (StageStatus::Failed, None, Some(reason))
+                }
             }
         }
         Sequel::Fail(reason) => (StageStatus::Failed, None, Some(reason.clone())),
@@ -168,11 +167,8 @@ pub fn conclude(
 ) -> Result<()> {
     if let Sequel::Reject { reason, findings } = sequel {
         disk::make_dir(&card.logs())?;
-        disk::write(
-            &card.logs().join("findings.md"),
-            format!("{reason}\n\n{findings}\n"),
-            Durability::Synced,
-        )?;
+        let text = format!("{reason}\n\n{findings}\n");
+        disk::write(&card.logs().join("findings.md"), text, Durability::Synced)?;
     }
     let mut meta = card.meta.clone();
     change(&mut meta);
@@ -211,11 +207,7 @@ pub fn carry_on(board: &Board, config: &Config, card: &mut Locked) -> Result<()>
         }
     }
     card.update(|meta| meta.next_undealt = false)?;
-    let state = match &card.meta {
-        Meta { failure_reason: Some(_), .. } => State::Failed,
-        meta if meta.next.is_some() || meta.status() == Some(StageStatus::Done) => State::Done,
-        _ => State::Pending,
-    };
+    let state = state_for(&card.meta);
     if card.state != state {
         card.move_to(board, state)?;
         if let Some(reason) = card.meta.failure_reason.clone() {
@@ -223,6 +215,15 @@ pub fn carry_on(board: &Board, config: &Config, card: &mut Locked) -> Result<()>
         }
     }
     Ok(())
+}
+
+/// Where a card belongs that is not running.
+pub fn state_for(meta: &Meta) -> State {
+    match meta.failure_reason {
+        Some(_) => State::Failed,
+        None if meta.next.is_some() || meta.status() == Some(StageStatus::Done) => State::Done,
+        None => State::Pending,
+    }
 }
 
 fn successor(card: &Card, id: &str) -> Result<Draft> {
@@ -262,10 +263,8 @@ pub fn retry(board: &Board, card: &mut Locked) -> Result<()> {
         disk::make_dir(&card.input())?;
         disk::write(&card.input().join("findings.md"), findings(card)?, Durability::Synced)?;
     }
-    let (stage, chain) = (
-        rework.unwrap_or(card.meta.stage()).to_owned(),
-        card.meta.chain().into_iter().map(String::from).collect(),
-    );
+    let stage = rework.unwrap_or(card.meta.stage()).to_owned();
+    let chain = card.meta.chain().into_iter().map(String::from).collect();
     card.update(|meta| {
         if stage != meta.stage() {
             meta.stage_chain = chain;

@@ -29,12 +29,8 @@ pub fn keep(board: &Board, card: &Card) -> Result<()> {
     disk::make_dir(&dir)?;
     let note = shorten(note.trim(), MAX_NOTE_CHARS) + "\n";
     disk::write(&dir.join(format!("{AGENT_PREFIX}{}.md", card.id)), note, Durability::Synced)?;
-    let notes = notes(board)?;
-    notes
-        .iter()
-        .filter(|note| note.by_agent)
-        .skip(MAX_AGENT_NOTES)
-        .try_for_each(|note| disk::remove(&note.path))
+    let by_agents = notes(board)?.into_iter().filter(|note| note.by_agent);
+    by_agents.skip(MAX_AGENT_NOTES).try_for_each(|note| disk::remove(&note.path))
 }
 
 /// What a prompt shows: the user's notes, then agents', each newest first, as far as they fit.

@@ -1,8 +1,6 @@
 //! The board: where cards and settings lie, and how a card is found.
 
-pub mod archive;
 pub mod backlog;
-pub mod by_hand;
 pub mod card;
 pub mod deal;
 mod defaults;

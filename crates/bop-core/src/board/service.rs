@@ -55,7 +55,7 @@ impl Service {
         }
     }
 
-    fn lock_dir(self, board: &Board) -> PathBuf {
+    pub fn lock_dir(self, board: &Board) -> PathBuf {
         board.dir().join(format!(".locks/{}.lock", self.name()))
     }
 

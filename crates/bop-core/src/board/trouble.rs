@@ -25,11 +25,8 @@ pub fn of(board: &Board, card: &Card) -> Option<String> {
 }
 
 pub fn note(board: &Board, card: &Card, reason: &str) -> Result<()> {
-    disk::write(
-        &board.prepare_state(&name(&card.id))?,
-        disk::json(&(&card.dir, reason))?,
-        Durability::Volatile,
-    )
+    let record = disk::json(&(&card.dir, reason))?;
+    disk::write(&board.prepare_state(&name(&card.id))?, record, Durability::Volatile)
 }
 
 pub fn clear(board: &Board, id: &str) -> Result<()> {

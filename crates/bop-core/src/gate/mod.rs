@@ -1,5 +1,6 @@
 //! The merge gate: the only thing that moves the target, and only to a commit on which the checks passed.
 
+pub mod by_hand;
 mod candidate;
 mod checks;
 mod land;

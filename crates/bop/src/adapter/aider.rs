@@ -4,12 +4,13 @@ use std::process::Command;
 
 use anyhow::Result;
 use bop_core::disk::{self, Durability};
+use bop_core::format::meta::IMPLEMENT_STAGE;
 use bop_core::machine::Builtin;
 use jiff::ZonedDateTime;
 
 use super::cli::{Cli, Reader};
 use super::progress::{Event, Usage, append_bounded};
-use super::task::{BUILD_STAGE, Task};
+use super::task::Task;
 use super::trouble::{Kind, Trouble};
 use super::{Adapter, state};
 
@@ -31,7 +32,7 @@ pub const CLI: Cli = Cli {
     reads: &[],
     prompt_bytes: usize::MAX,
     arguments,
-    reader: |stage| Box::new(Prose { owes_edit: stage == BUILD_STAGE, ..Prose::default() }),
+    reader: |stage| Box::new(Prose { owes_edit: stage == IMPLEMENT_STAGE, ..Prose::default() }),
 };
 
 fn arguments(task: &Task, command: &mut Command) -> Result<()> {

@@ -12,9 +12,10 @@ use super::cli::{Cli, Reader, items, json, text};
 use super::progress::{Event, Usage, sum};
 use super::story::Kind::{Failed, Notice, Said};
 use super::story::{self, Note};
-use super::task::{Task, variable};
+use super::task::Task;
 use super::trouble::{Kind, Trouble};
 use super::{Adapter, state};
+use crate::variable;
 
 pub const ADAPTER: Adapter = Adapter {
     builtin: Builtin { name: "claude", program: Some("claude"), serves, state },

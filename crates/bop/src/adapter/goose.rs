@@ -12,9 +12,10 @@ use super::cli::{Cli, Reader, items, json, text};
 use super::progress::{Event, Usage};
 use super::story::Kind::{Failed, Notice, Saying};
 use super::story::{self, Note};
-use super::task::{Task, variable};
+use super::task::Task;
 use super::trouble::{Kind, Trouble};
 use super::{Adapter, state};
+use crate::variable;
 
 pub const ADAPTER: Adapter = Adapter {
     builtin: Builtin { name: "goose", program: Some("goose"), serves: |model| model.contains('/'), state },

@@ -9,8 +9,9 @@ use bop_core::machine::{AgentState, Builtin};
 use jiff::Timestamp;
 
 use super::progress::{Event, Progress};
-use super::task::{Task, variable};
+use super::task::Task;
 use super::{Adapter, Health};
+use crate::variable;
 
 pub const ADAPTER: Adapter = Adapter {
     builtin: Builtin { name: "mock", program: None, serves: |_| false, state: |_| AgentState::default() },

@@ -25,6 +25,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use bop_core::board::Board;
 use bop_core::machine::Builtin;
 use clap::builder::PossibleValuesParser;
 
@@ -95,6 +96,12 @@ pub struct Args {
 fn named(name: &str) -> Result<&'static Adapter> {
     let adapter = ADAPTERS.iter().find(|adapter| adapter.builtin.name == name);
     adapter.with_context(|| format!("no adapter is named {name}"))
+}
+
+/// The names that a card on `board` may give: the built-in ones, and the user's own.
+pub fn providers(board: &Board) -> Result<Vec<String>> {
+    let built_in = BUILTINS.iter().map(|builtin| builtin.name.to_owned());
+    Ok(built_in.chain(board.settings()?.providers.providers.into_keys()).collect())
 }
 
 /// Whether an adapter could run, as far as that can be told without asking a model.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use bop_core::machine::{AgentState, Guarded};
 
-use super::task::variable;
+use crate::variable;
 
 /// The folder that a variable names, or else its default.
 pub fn folder(name: &str, default: PathBuf) -> PathBuf {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bop_core::disk::{self, Durability, MIB};
+use bop_core::format::meta::IMPLEMENT_STAGE;
 use bop_core::format::report::{EXIT_LIMITED, REVIEW_STAGE, Report, Verdict};
 use bop_core::machine::Builtin;
 use bop_core::process::{self, StopSignal};
@@ -15,10 +16,10 @@ use jiff::Timestamp;
 use super::Args;
 use super::progress::Progress;
 use super::trouble::{Kind, Trouble};
+use crate::variable;
 
 /// How often a waiting adapter looks at the clock and at its signals.
 pub const POLL: Duration = Duration::from_millis(50);
-pub const BUILD_STAGE: &str = "implement";
 const TEXT_LIMIT: u64 = 32 * MIB;
 
 pub struct Task {
@@ -39,11 +40,6 @@ pub struct Task {
     signal: StopSignal,
 }
 
-/// A variable of the environment. An empty one is absent.
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 impl Task {
     pub fn new(args: Args, builtin: &Builtin) -> Result<Self> {
         let signal = StopSignal::catch()?;
@@ -58,7 +54,7 @@ impl Task {
             stdout_log: args.stdout_log,
             stderr_log: args.stderr_log,
             output,
-            stage: variable("BOP_STAGE").unwrap_or_else(|| BUILD_STAGE.into()),
+            stage: variable("BOP_STAGE").unwrap_or_else(|| IMPLEMENT_STAGE.into()),
             model: variable("BOP_MODEL").filter(|model| (builtin.serves)(model)),
             token_budget: token_budget.context("BOP_TOKEN_BUDGET must be a whole number of tokens")?,
             confined: variable("BOP_CONFINED").is_some_and(|value| value == "1"),

@@ -5,9 +5,7 @@ use std::ffi::OsStr;
 use std::{env, io};
 
 use anyhow::{Context, Result};
-use bop_core::board::{Board, State, journal};
-use bop_core::disk;
-use bop_core::format::names;
+use bop_core::board::{self, Board, State, journal};
 use clap::builder::PossibleValuesParser;
 use clap::{Command, CommandFactory, FromArgMatches};
 use clap_complete::env::{CompleteEnv, Shells};
@@ -62,10 +60,7 @@ fn with_completers(command: Command, merged_too: bool) -> Command {
             "id" | "card" | "after" => arg.add(completer(move |board, typed| jobs(board, typed, merged_too))),
             "template" => arg.add(completer(|board, _| board.template_names())),
             "team" => arg.add(completer(|board, _| Ok(board.teams()?.into_iter().flatten().collect()))),
-            "provider" => arg.add(completer(|board, _| {
-                let built_in = adapter::BUILTINS.iter().map(|builtin| builtin.name.to_owned());
-                Ok(board.settings()?.providers.providers.into_keys().chain(built_in).collect())
-            })),
+            "provider" => arg.add(completer(|board, _| Ok(adapter::providers(board)?.into_iter().collect()))),
             _ => arg,
         }
     })
@@ -101,15 +96,9 @@ fn jobs(board: &Board, typed: &str, merged_too: bool) -> Result<BTreeSet<String>
         ids.extend(journal::landings(board, Timestamp::MIN, RECENT)?.into_iter().map(|landing| landing.id));
     } else if merged_too {
         // The folders' names give the ids, so no card is opened.
-        for dir in board.state_dirs(&[State::Merged])? {
-            let entries = disk::if_found(fs_err::read_dir(dir))?.into_iter().flatten().flatten();
-            let found = entries.filter_map(|entry| {
-                names::id_of_folder(entry.file_name().to_str()?)
-                    .filter(|id| id.starts_with(typed))
-                    .map(String::from)
-            });
-            ids.extend(found.take(MAX_MERGED));
-        }
+        let folders = board.folders(&[State::Merged], usize::MAX)?;
+        let found = folders.iter().filter_map(|dir| board::id_of(dir)).filter(|id| id.starts_with(typed));
+        ids.extend(found.take(MAX_MERGED).map(String::from));
     }
     Ok(ids)
 }

@@ -5,8 +5,8 @@ use bop_core::format::some_of;
 use bop_core::format::text::exposed;
 
 use crate::App;
-use crate::diff::Diff;
 use crate::ui::{self, BOLD, CYAN, GREEN, PLAIN, RED, paint};
+use crate::views::diff::Diff;
 
 /// Show what a job would land on the target as it is now, or what it did land
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ impl Args {
         }
         if !diff.conflicts.is_empty() {
             let (target, files) = (&factory.repo.target, some_of(&diff.conflicts));
-            ui::complain("warning", &format!("it conflicts with {target} in {files}"));
+            ui::warn(format!("it conflicts with {target} in {files}"));
         }
         if diff.patch.is_empty() {
             ui::complain("note", &format!("{} has no changes; a run's are saved when it ends", diff.id));

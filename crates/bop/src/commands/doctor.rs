@@ -1,4 +1,5 @@
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::thread;
 use std::time::Duration;
 
@@ -48,19 +49,23 @@ pub struct Finding {
 
 impl Level {
     /// bop's messages give the cause, a semicolon, and then what to do.
-    pub fn of(self, check: &str, message: &str) -> Finding {
+    pub fn of(self, check: &str, message: impl Display) -> Finding {
+        let message = format!("{message:#}");
         let (detail, fix) =
-            message.split_once("; ").map_or((message, None), |(detail, fix)| (detail, Some(fix)));
+            message.split_once("; ").map_or((&*message, None), |(detail, fix)| (detail, Some(fix)));
         Finding { check: check.into(), level: self, detail: detail.into(), fix: fix.map(String::from) }
     }
 
-    /// A finding of this level if `result` is an error. `fix` serves for an error that names none.
-    pub fn unless(self, check: &str, result: Result<String>, fix: &str) -> Finding {
-        let error = match result {
-            Ok(detail) => return Level::Ok.of(check, &detail),
-            Err(error) => self.of(check, &format!("{error:#}")),
-        };
-        Finding { fix: error.fix.clone().or(Some(fix.into())), ..error }
+    /// A finding of this level if `result` is an error.
+    fn unless(self, check: &str, result: Result<impl Display>, fix: &str) -> Finding {
+        result.map_or_else(|error| self.of(check, error).or_fix(fix), |detail| Level::Ok.of(check, detail))
+    }
+}
+
+impl Finding {
+    /// For a message that does not say what to do.
+    pub fn or_fix(self, fix: &str) -> Self {
+        Self { fix: self.fix.or(Some(fix.into())), ..self }
     }
 }
 
@@ -90,34 +95,26 @@ pub fn print(findings: Vec<Finding>) -> Result<()> {
 }
 
 fn examine(app: &App) -> Result<Vec<Finding>> {
-    let git = repo::check_git().map(|()| "recent enough".into());
+    let git = repo::check_git().map(|()| "recent enough");
     let mut findings = vec![Level::Error.unless("git", git, "install a current git")];
     let (mut settings, mut factory) = (Settings::default(), None);
-    match app.find_board()? {
-        None => findings.push(
-            Level::Warning.of("board", "there is none here or above; run `bop init` in your repository"),
-        ),
-        Some(board) => {
-            findings.extend(examine_cards(&board)?);
-            let read = board.settings().map(|read| settings = read).map(|()| "readable".into());
-            let is_readable = read.is_ok();
-            findings.push(Level::Error.unless("settings", read, "correct the file"));
-            findings.extend(
-                settings.warnings.iter().map(|warning| {
-                    Level::Warning.of("settings", &format!("{warning}; remove or correct it"))
-                }),
-            );
-            if is_readable {
-                let opened = Factory::open(&board, &machine()?)
-                    .map(|opened| factory.insert(opened).repo.target.clone());
-                findings.push(Level::Error.unless(
-                    "target",
-                    opened,
-                    "keep the board in a git repository with a commit",
-                ));
-            }
-            findings.extend(examine_collector(&board)?);
+    if let Some(board) = app.find_board()? {
+        findings.extend(examine_cards(&board)?);
+        let read = board.settings().map(|read| settings = read).map(|()| "readable");
+        let opened = read.is_ok().then_some(machine()?).map(|machine| Factory::open(&board, &machine));
+        findings.push(Level::Error.unless("settings", read, "correct the file"));
+        for warning in &settings.warnings {
+            findings.push(Level::Warning.of("settings", warning).or_fix("remove or correct it"));
         }
+        if let Some(opened) = opened {
+            let target = opened.map(|opened| factory.insert(opened).repo.target.clone());
+            let fix = "keep the board in a git repository with a commit";
+            findings.push(Level::Error.unless("target", target, fix));
+        }
+        findings.extend(examine_collector(&board)?);
+    } else {
+        let message = "there is none here or above; run `bop init` in your repository";
+        findings.push(Level::Warning.of("board", message));
     }
     findings.extend(factory.iter().flat_map(examine_factory));
     let confinement = factory.as_ref().map(|factory| factory.confinement.clone());
@@ -140,42 +137,30 @@ fn examine(app: &App) -> Result<Vec<Finding>> {
 /// The cards that are not merged, and the services' locks.
 fn examine_cards(board: &Board) -> Result<Vec<Finding>> {
     let index = Index::read(board)?;
-    let mut findings = vec![Level::Ok.of("board", &board.dir().to_string_lossy())];
+    let mut findings = vec![Level::Ok.of("board", board.dir().display())];
     for card in index.all() {
+        let (id, dir) = (&card.id, card.dir.display());
         if let Some(problem) = &card.problem {
-            findings.push(Level::Error.unless(
-                "card",
-                Err(anyhow::anyhow!("{problem}")),
-                "correct the file, which bop leaves as it is",
-            ));
-        } else if index.with_id(&card.id).count() > 1 {
-            findings.push(Level::Error.of(
-                "card",
-                &format!("{} shares its id with another card; give it one of its own", card.dir.display()),
-            ));
+            findings
+                .push(Level::Error.of("card", problem).or_fix("correct the file, which bop leaves as it is"));
+        } else if index.with_id(id).count() > 1 {
+            let message = format!("{dir} shares its id with another card; give it one of its own");
+            findings.push(Level::Error.of("card", message));
         } else if card.state == State::Running && lease::live(card)?.is_none() {
-            findings.push(Level::Warning.of(
-                "card",
-                &format!("the runner of {} is gone; `bop run` saves its work and starts it again", card.id),
-            ));
+            let message = format!("the runner of {id} is gone; `bop run` saves its work and starts it again");
+            findings.push(Level::Warning.of("card", message));
         }
     }
     for dir in board.strays()? {
-        findings.push(
-            Level::Warning.of("card", &format!("{} is no card; end its name in .jobcard", dir.display())),
-        );
+        let message = format!("{} is no card; end its name in .jobcard", dir.display());
+        findings.push(Level::Warning.of("card", message));
     }
     for service in Service::ALL {
-        let lock = board.dir().join(format!(".locks/{}.lock", service.name()));
-        match service.owner(board)? {
-            Some(owner) => {
-                findings.push(Level::Ok.of("lock", &format!("the {service} is running (pid {})", owner.pid)))
-            }
-            None if lock.exists() => findings.push(
-                Level::Warning
-                    .of("lock", &format!("the {service} died and left a stale lock; `bop run` reclaims it")),
-            ),
-            None => {}
+        if let Some(owner) = service.owner(board)? {
+            findings.push(Level::Ok.of("lock", format!("the {service} is running (pid {})", owner.pid)));
+        } else if service.lock_dir(board).exists() {
+            let message = format!("the {service} died and left a stale lock; `bop run` reclaims it");
+            findings.push(Level::Warning.of("lock", message));
         }
     }
     Ok(findings)
@@ -187,26 +172,16 @@ fn examine_factory(factory: &Factory) -> Vec<Finding> {
         true => Level::Warning.of("checks", "none, so a card without its own lands unchecked; add your test command to `checks` under `[gate]`"),
         false => Finding { detail: checks.join(", "), ..Level::Ok.of("checks", "") },
     }];
-    findings.extend(
-        factory
-            .full_disk()
-            .map(|full| Level::Error.unless("disk", Err(anyhow::anyhow!(full)), "free some space")),
-    );
+    findings.extend(factory.full_disk().map(|full| Level::Error.of("disk", full)));
     for name in ["index.lock".to_owned(), format!("refs/heads/{}.lock", factory.repo.target)] {
         let lock = factory.repo.at.git_dir.join(name);
-        if lock
-            .metadata()
-            .and_then(|lock| lock.modified())
-            .is_ok_and(|made| made.elapsed().is_ok_and(|age| age > STALE_GIT_LOCK))
-        {
-            findings.push(
-                Level::Error
-                    .of("lock", &format!("{} is stale; if no git is running, delete it", lock.display())),
-            );
+        if lock.metadata().is_ok_and(|lock| disk::is_older(&lock, STALE_GIT_LOCK)) {
+            let message = format!("{} is stale; if no git is running, delete it", lock.display());
+            findings.push(Level::Error.of("lock", message));
         }
     }
     let rests = Rests::read(&factory.board);
-    findings.extend(rests.current().map(|rest| Level::Warning.of(&rest.provider, &rest.describe())));
+    findings.extend(rests.current().map(|rest| Level::Warning.of(&rest.provider, rest.describe())));
     findings
 }
 
@@ -214,7 +189,7 @@ fn examine_collector(board: &Board) -> Result<Option<Finding>> {
     let complaint = disk::read_tail(&board.state_path(collector::LOG), 0, KIB)?.unwrap_or_default();
     let works = || match (collector::endpoint()?, complaint.lines().last()) {
         (_, Some(complaint)) if !collector::is_up_to_date(board)? => bail!("{complaint}"),
-        _ => Ok("events go to OPENLINEAGE_URL".into()),
+        _ => Ok("events go to OPENLINEAGE_URL"),
     };
     Ok(collector::url().map(|_| Level::Warning.unless("lineage", works(), "run `bop events --send`")))
 }
@@ -233,11 +208,8 @@ fn examine_cluster(factory: &Factory) -> Result<Vec<Finding>> {
         Ok(found) => found,
         Err(error) => {
             let fix = "see to the image, the Secret and your role, which `[kubernetes]` in config.toml names";
-            return Ok(vec![Finding {
-                detail: format!("{error:#}"),
-                fix: Some(fix.into()),
-                ..Level::Error.of("kubernetes", "")
-            }]);
+            let finding = Level::Error.of("kubernetes", "").or_fix(fix);
+            return Ok(vec![Finding { detail: format!("{error:#}"), ..finding }]);
         }
     };
     let has = |program: &str| found.iter().any(|it| it == program);
@@ -249,7 +221,7 @@ fn examine_cluster(factory: &Factory) -> Result<Vec<Finding>> {
     } else if agents.is_empty() {
         Level::Error.of("kubernetes", "the image has none of `default_providers`; add one, or name another")
     } else {
-        Level::Ok.of("kubernetes", &format!("a pod starts, and has {}", agents.join(", ")))
+        Level::Ok.of("kubernetes", format!("a pod starts, and has {}", agents.join(", ")))
     }])
 }
 
@@ -271,15 +243,13 @@ fn examine_agents(settings: &Settings, factory: Option<&Factory>) -> Result<Vec<
                 match adapter::examine(name, &entry.env) {
                     Ok(adapter::Health::Ready(detail)) => Level::Ok.of(name, detail),
                     Ok(adapter::Health::Absent(advice)) => Level::Absent.of(name, &advice),
-                    Err(error) => Level::Warning.unless(name, Err(error), "install it again"),
+                    Err(error) => Level::Warning.of(name, error).or_fix("install it again"),
                 }
             }
-            Some(factory) => {
-                let found = Adapter::resolve(factory, &machine, name, None)
-                    .map(|_| "its command is there".into())
-                    .map_err(|why| anyhow::anyhow!(why.reason));
-                Level::Error.unless(name, found, "correct config.toml or providers.json")
-            }
+            Some(factory) => match Adapter::resolve(factory, &machine, name, None) {
+                Ok(_) => Level::Ok.of(name, "its command is there"),
+                Err(why) => Level::Error.of(name, why.reason).or_fix("correct config.toml or providers.json"),
+            },
             None => Level::Warning.of(name, "not checked; fix the errors above first"),
         }
     };
@@ -288,16 +258,10 @@ fn examine_agents(settings: &Settings, factory: Option<&Factory>) -> Result<Vec<
         let checks = Vec::from_iter(names.iter().map(|name| scope.spawn(|| examine(name))));
         checks.into_iter().map(|check| check.join().expect("a check does not panic")).collect()
     });
-    if !findings
-        .iter()
-        .any(|agent| defaults.contains(&agent.check) && matches!(agent.level, Level::Ok | Level::Warning))
-    {
-        findings.push(
-            Level::Error.of(
-                "agents",
-                "none of `default_providers` can run; install one, or name yours in config.toml",
-            ),
-        );
+    let can_run = |agent: &Finding| matches!(agent.level, Level::Ok | Level::Warning);
+    if !findings.iter().any(|agent| defaults.contains(&agent.check) && can_run(agent)) {
+        let message = "none of `default_providers` can run; install one, or name yours in config.toml";
+        findings.push(Level::Error.of("agents", message));
     }
     Ok(findings)
 }

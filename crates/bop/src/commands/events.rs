@@ -37,11 +37,10 @@ impl Args {
     pub fn run(self, app: &App) -> Result<()> {
         let board = app.board()?;
         if self.send {
-            return match collector::send(&board)? {
-                sent if app.json => ui::json(&json!({ "sent": sent })),
-                Some(sent) => ui::say(format!("Sent {}.", ui::count(sent, "event"))),
-                None => ui::say("Another process is sending them."),
-            };
+            let sent = collector::send(&board)?;
+            let text = sent.map(|sent| format!("Sent {}.", ui::count(sent, "event")));
+            return app
+                .report(json!({ "sent": sent }), text.unwrap_or("Another process is sending them.".into()));
         }
         let mut watch = self.follow.then(|| Watch::start(&board)).transpose()?;
         let (path, mut offset, mut is_empty) = (lineage::path(&board), 0, true);

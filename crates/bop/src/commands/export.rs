@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use bop_core::board::{State, archive, job};
-use bop_core::disk;
+use bop_core::board::{State, job};
 use bop_core::format::some_of;
 use bop_core::repo::git::short;
+use bop_core::{archive, disk};
 use serde_json::json;
 
 use crate::{App, ui};
@@ -27,27 +27,19 @@ impl Args {
         let sent =
             archive::export(&factory, &self.id, &path).with_context(|| format!("{job} is not exported"))?;
         if sent.cards.iter().any(|card| card.state == State::Running) {
-            ui::complain("warning", "it is running, and the archive lacks the work of that run");
+            ui::warn("it is running, and the archive lacks the work of that run");
         }
         if !sent.left_out.is_empty() {
             let names = Vec::from_iter(sent.left_out.iter().map(|path| path.display()));
-            ui::complain(
-                "warning",
-                &format!("these are no plain files, and are left out: {}", some_of(&names)),
-            );
+            ui::warn(format!("these are no plain files, and are left out: {}", some_of(&names)));
         }
         let (bytes, ids) = (disk::size(&path)?, Vec::from_iter(sent.cards.iter().map(|card| &card.id)));
-        if app.json {
-            return ui::json(
-                &json!({ "id": job, "cards": ids, "commit": sent.head, "path": path, "bytes": bytes }),
-            );
-        }
-        ui::say(ui::clean(&format!(
-            "Wrote {} ({}): {} and {}.",
-            path.display(),
-            indicatif::HumanBytes(bytes),
-            ui::count(ids.len(), "card"),
-            sent.head.map_or("no branch".into(), |head| format!("the branch at {}", short(&head))),
-        )))
+        let branch =
+            sent.head.as_ref().map_or("no branch".into(), |head| format!("its branch at {}", short(head)));
+        let (size, cards) = (indicatif::HumanBytes(bytes), ui::count(ids.len(), "card"));
+        app.report(
+            json!({ "id": job, "cards": ids, "commit": sent.head, "path": path, "bytes": bytes }),
+            format!("Wrote {} ({size}): {cards} and {branch}.", path.display()),
+        )
     }
 }

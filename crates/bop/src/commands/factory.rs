@@ -64,7 +64,8 @@ impl Args {
             Action::Start => start(app, &app.board()?),
             Action::Stop => {
                 installed(&app.board()?)?.stop()?;
-                report(app, "stopped", "The services are stopped. Any agent that is running will finish.")
+                let text = "The services are stopped. Any agent that is running will finish.";
+                app.report(json!({ "stopped": true }), text)
             }
             Action::Uninstall => uninstall(app),
             Action::Serve { service } => installed(&app.board()?)?.serve(&service),
@@ -76,16 +77,12 @@ fn installed(board: &Board) -> Result<Installation> {
     Installation::find(board.dir())?.context("this board has no services; `bop factory install` sets them up")
 }
 
-fn report(app: &App, field: &str, text: &str) -> Result<()> {
-    if app.json { ui::json(&json!({ field: true })) } else { ui::say(text) }
-}
-
 fn install(app: &App, variables: &[String]) -> Result<()> {
     // Opening it refuses a board that cannot work, and notes the repository of one that lies outside it.
     let board = app.factory()?.board;
     Installation::write(&board, &keys::in_environment(variables)?)?.stop()?;
     if let Err(error) = links::register(&board) {
-        ui::complain("warning", &format!("bop:// links will not open: {error:#}"));
+        ui::warn(format!("bop:// links will not open: {error:#}"));
     }
     start(app, &board)
 }
@@ -114,30 +111,24 @@ fn uninstall(app: &App) -> Result<()> {
         None => app.board()?.dir().to_owned(),
     };
     let Some(installation) = Installation::find(&board)? else {
-        return report(app, "uninstalled", "This board has no services.");
+        return app.report(json!({ "uninstalled": true }), "This board has no services.");
     };
     links::unregister(&board)?;
     installation.remove()?;
-    report(app, "uninstalled", "The services are removed, with their keys and logs. The board is as it was.")
+    let text = "The services are removed, with their keys and logs. The board is as it was.";
+    app.report(json!({ "uninstalled": true }), text)
 }
 
 fn show(app: &App, board: &Board) -> Result<()> {
     let Some(installation) = Installation::find(board.dir())? else {
-        return match app.json {
-            true => ui::json(&json!({ "installed": false, "ok": false, "services": [], "findings": [] })),
-            false => ui::say("This board has no services. `bop factory install` sets them up."),
-        };
+        let data = json!({ "installed": false, "ok": false, "services": [], "findings": [] });
+        return app.report(data, "This board has no services. `bop factory install` sets them up.");
     };
     let services = installation.reports(board)?;
-    let mut findings = examine(&installation).unwrap_or_else(|error| {
-        vec![Level::Error.unless("services", Err(error), "run `bop factory install` again")]
-    });
-    let awake = awake::probe().map(|()| String::new());
-    findings.push(Level::Warning.unless(
-        "awake",
-        awake,
-        "the machine may sleep during work, so turn its idle sleep off",
-    ));
+    let unasked = |error| vec![Level::Error.of("services", error).or_fix("run `bop factory install` again")];
+    let mut findings = examine(&installation).unwrap_or_else(unasked);
+    let fix = "the machine may sleep during work, so turn its idle sleep off";
+    findings.extend(awake::probe().err().map(|error| Level::Warning.of("awake", error).or_fix(fix)));
     findings.retain(|finding| finding.level != Level::Ok);
     // A file that cannot be read is among the findings.
     let keys = Vec::from_iter(keys::read(&installation.keys_file()).unwrap_or_default().into_keys());
@@ -160,8 +151,7 @@ fn show(app: &App, board: &Board) -> Result<()> {
         ("keys", format!("{keys}, in {}", installation.keys_file().display())),
         ("logs", installation.folder.display().to_string()),
     ];
-    let places = places.map(|(name, place)| vec![(DIM, name.into()), (PLAIN, place)]);
-    ui::say(format!("\n{}", ui::columns("", &places)))?;
+    ui::say(format!("\n{}", ui::facts(places)))?;
     if !findings.is_empty() {
         ui::say(format!("\n{}", ui::paint(BOLD, "As the services see it")))?;
         doctor::print(findings)?;

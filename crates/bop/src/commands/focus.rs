@@ -6,7 +6,7 @@ use bop_core::board::job;
 use bop_core::process;
 use serde_json::json;
 
-use crate::zellij::{self, Session};
+use crate::desktop::zellij::{self, Session};
 use crate::{App, ui};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -55,11 +55,7 @@ impl Args {
         let mut client = process::spawn(process::in_foreground("zellij").args(["attach", "--", name]))?;
         while client.try_wait()?.is_none() {
             // The client has the terminal by now, so there is nowhere to say that this failed.
-            if session
-                .has_client()
-                .and_then(|has| has.then(|| session.go_to_tab(job)).transpose())
-                .is_ok_and(|gone| gone.is_some())
-            {
+            if session.has_client().is_ok_and(|has| has) && session.go_to_tab(job).is_ok() {
                 break;
             }
             thread::sleep(POLL);

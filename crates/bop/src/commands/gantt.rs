@@ -5,8 +5,8 @@ use bop_core::disk::{self, Durability};
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
-use crate::timeline::{self, Kind, Timeline, cells};
 use crate::ui::{self, BLUE, BOLD, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, fit, paint};
+use crate::views::timeline::{self, Kind, Timeline, cells};
 use crate::{App, web};
 
 const DEFAULT_WIDTH: usize = 100;
@@ -47,11 +47,7 @@ impl Args {
         if self.html || self.open {
             let path = board.dir().join("bop-gantt.html");
             disk::write(&path, web::Site::file(&board).timeline(&timeline)?, Durability::Volatile)?;
-            if app.json {
-                ui::json(&json!({ "path": path }))?
-            } else {
-                ui::say(ui::clean(&path.to_string_lossy()))?
-            }
+            app.report(json!({ "path": path }), path.to_string_lossy())?;
             let opened = if self.open { open::that_detached(&path) } else { Ok(()) };
             return opened.context("no browser could be started; open the page yourself");
         }

@@ -12,8 +12,9 @@ use serde_json::json;
 
 use crate::desktop::awake::Awake;
 use crate::desktop::icons::{self, Thumbnail};
-use crate::live::{Live, Wake};
-use crate::{App, overview, ui};
+use crate::views::live::{Live, Wake};
+use crate::views::overview;
+use crate::{App, ui};
 
 /// How many of the jobs that merged before the start are looked at.
 pub const RECENT: usize = 100;
@@ -41,10 +42,8 @@ impl Args {
         if self.once {
             let Tally { cards, drawn, failed, .. } =
                 painter.catch_up(&Index::read(&board)?, Duration::MAX)?;
-            match app.json {
-                true => ui::json(&json!({ "cards": cards, "drawn": drawn }))?,
-                false => ui::say(format!("Drew {drawn} of {}.", ui::count(cards, "thumbnail")))?,
-            }
+            let text = format!("Drew {drawn} of {}.", ui::count(cards, "thumbnail"));
+            app.report(json!({ "cards": cards, "drawn": drawn }), text)?;
             ensure!(failed == 0, "{} could not be drawn", ui::count(failed, "thumbnail"));
             return Ok(());
         }
@@ -95,7 +94,7 @@ impl Tally {
             Ok(Thumbnail::LeftAlone) => return false,
             Err(error) => {
                 self.failed += 1;
-                ui::complain("warning", &format!("{}: {error:#}", card.id));
+                ui::warn(format!("{}: {error:#}", card.id));
             }
         }
         true

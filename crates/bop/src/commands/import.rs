@@ -2,9 +2,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use bop_core::board::card::Card;
-use bop_core::board::{State, archive, backlog};
-use bop_core::disk;
+use bop_core::board::{State, backlog};
 use bop_core::format::some_of;
+use bop_core::{archive, disk};
 use serde_json::json;
 
 use crate::{App, ui};
@@ -41,15 +41,9 @@ impl Args {
             .with_context(|| format!("there is no file {name}"))?;
         let cards = backlog::import(&board, &text, self.team.as_deref())
             .with_context(|| format!("{name} dealt nothing"))?;
-        if app.json {
-            return print_json(&cards);
-        }
         let ids: Vec<_> = cards.iter().map(|card| &card.id).collect();
-        ui::say(format!(
-            "Dealt {}: {}\nNext: bop run",
-            ui::count(ids.len(), "card"),
-            ui::clean(&some_of(&ids))
-        ))
+        let text = format!("Dealt {}: {}\nNext: bop run", ui::count(ids.len(), "card"), some_of(&ids));
+        app.report(data(&cards), text)
     }
 
     fn take_in(&self, app: &App) -> Result<()> {
@@ -58,13 +52,7 @@ impl Args {
             .with_context(|| format!("{} is not imported", self.file.display()))?;
         let card = arrived.cards.last().expect("a job has a card");
         if arrived.head.is_none() && card.state != State::Merged && !card.meta.runs.is_empty() {
-            ui::complain(
-                "warning",
-                "no branch came with it, so its work so far is not here; `bop export` packs that too",
-            );
-        }
-        if app.json {
-            return print_json(&arrived.cards);
+            ui::warn("no branch came with it, so its work so far is not here; `bop export` packs that too");
         }
         let (job, id) = (card.job(), ui::typed(card.job()));
         let branch = arrived.head.map_or(String::new(), |_| format!(", with the branch {}", card.branch()));
@@ -82,12 +70,10 @@ impl Args {
             ));
             lines.push(format!("Next: bop approve {id}"));
         }
-        ui::say(ui::clean(&lines.join("\n")))
+        app.report(data(&arrived.cards), lines.join("\n"))
     }
 }
 
-fn print_json(cards: &[Card]) -> Result<()> {
-    ui::json(&Vec::from_iter(
-        cards.iter().map(|card| json!({ "id": card.id, "state": card.state, "path": card.dir })),
-    ))
+fn data(cards: &[Card]) -> serde_json::Value {
+    cards.iter().map(|card| json!({ "id": card.id, "state": card.state, "path": card.dir })).collect()
 }

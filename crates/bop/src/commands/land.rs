@@ -5,14 +5,15 @@ use anyhow::{Result, ensure};
 use bop_core::board::card::Card;
 use bop_core::board::service::{Mode, Service};
 use bop_core::board::watch::Watch;
-use bop_core::board::{Board, State, by_hand, job, trouble};
+use bop_core::board::{Board, State, job, trouble};
 use bop_core::factory::Log;
-use bop_core::gate;
+use bop_core::gate::{self, by_hand};
 use bop_core::repo::git::short;
 use serde_json::json;
 
 use super::run::EXIT_INTERRUPTED;
 use crate::ui::{self, GREEN, RED, YELLOW, paint};
+use crate::views::overview::UNCHECKED;
 use crate::{App, machine};
 
 /// No event says that a gate was killed.
@@ -41,7 +42,7 @@ impl Log for Warnings {
     fn info(&self, _: &str) {}
 
     fn warn(&self, line: &str) {
-        ui::complain("warning", line);
+        ui::warn(line);
     }
 }
 
@@ -61,7 +62,7 @@ impl Args {
         let (reason, typed) = (verdict(board, &card), ui::typed(&self.branch));
         let (code, style, text) = match (card.state, &card.meta.landed_commit, &reason) {
             (State::Merged, commit, _) => {
-                let note = if card.meta.unchecked { ", unchecked: it had no checks" } else { "" };
+                let note = if card.meta.unchecked { format!(", {UNCHECKED}") } else { String::new() };
                 (0, GREEN, format!("Landed as {}{note}.", commit.as_deref().map_or("no commit", short)))
             }
             (State::Failed, _, Some(reason)) => {
@@ -96,13 +97,8 @@ impl Args {
 
 /// Why the gate has turned the card away or holds it.
 fn verdict(board: &Board, card: &Card) -> Option<String> {
-    let failure =
-        || (card.state == State::Failed).then(|| card.meta.failure_reason.clone().unwrap_or_default());
-    card.problem
-        .clone()
-        .or_else(failure)
-        .or(card.meta.hold_reason.clone())
-        .or_else(|| trouble::of(board, card))
+    let failure = (card.state == State::Failed).then(|| card.meta.failure_reason.clone().unwrap_or_default());
+    card.problem.clone().or(failure).or(card.meta.hold_reason.clone()).or_else(|| trouble::of(board, card))
 }
 
 /// Waits for the gate's word on the card, or for a signal. Whenever no gate is running, this process is it.

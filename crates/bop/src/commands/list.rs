@@ -5,8 +5,8 @@ use bop_core::board::index::Index;
 use bop_core::repo::git::short;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::overview::{self, Row};
 use crate::ui::{self, BOLD, DIM, PLAIN};
+use crate::views::overview::{self, Row};
 use crate::{App, machine};
 
 const RECENT: usize = 50;
@@ -61,20 +61,14 @@ impl Args {
             return ui::json(&rows);
         }
         let line = |row: &Row| {
-            let note = row
-                .landed_commit
-                .as_deref()
-                .map(short)
-                .into_iter()
-                .chain(row.reason.as_deref())
-                .collect::<Vec<_>>();
+            let note = row.landed_commit.as_deref().map(short).into_iter().chain(row.reason.as_deref());
             vec![
                 (BOLD, row.job.clone()),
                 (ui::style_of(row.state), row.state.to_string()),
                 (DIM, row.team.clone().unwrap_or_default()),
                 (DIM, row.stage.clone()),
                 (PLAIN, bop_core::format::shorten(&row.title, 48)),
-                (DIM, note.join(", ")),
+                (DIM, Vec::from_iter(note).join(", ")),
             ]
         };
         let lines: Vec<_> = rows.iter().filter(|row| row.is_latest).map(line).collect();

@@ -7,9 +7,11 @@ use bop_core::board::watch::Watch;
 use serde_json::json;
 use tailspin::Highlighter;
 
+use crate::App;
 use crate::adapter::story::{Kind, Note, Story};
+use crate::desktop::zellij;
 use crate::ui::{self, BOLD, CYAN, DIM, RED, paint};
-use crate::{App, log, zellij};
+use crate::views::log;
 
 /// A longer line is a blob, which colour would not help.
 const MAX_HIGHLIGHTED: usize = 4096;

@@ -14,9 +14,10 @@ use indicatif::{HumanBytes, ProgressBar, ProgressIterator, ProgressStyle};
 use serde::Serialize;
 
 use super::icons::RECENT;
+use crate::App;
 use crate::desktop::icons::{self, Drawing, Thumbnail};
 use crate::ui::{self, BOLD, DIM, PLAIN, YELLOW, paint};
-use crate::{App, overview};
+use crate::views::overview;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// The merged cards that need nothing more. They never change, so they are not read again.
@@ -142,7 +143,7 @@ impl Report {
     /// One bad card or workspace stops none of the others.
     fn unless_failed<T>(&mut self, bar: &ProgressBar, outcome: Result<T>) -> Option<T> {
         self.errors += usize::from(outcome.is_err());
-        outcome.inspect_err(|error| bar.suspend(|| ui::complain("warning", &format!("{error:#}")))).ok()
+        outcome.inspect_err(|error| bar.suspend(|| ui::warn(error))).ok()
     }
 
     fn print(&self) -> Result<()> {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::CommandFactory;
 use serde_json::json;
 
-use crate::{App, Cli, ui};
+use crate::{App, Cli};
 
 /// Write a man page for each command
 #[derive(clap::Args)]
@@ -20,9 +20,6 @@ impl Args {
         fs_err::create_dir_all(&self.dir)?;
         clap_mangen::generate_to(Cli::command(), &self.dir)
             .with_context(|| format!("cannot write to {name}"))?;
-        if app.json {
-            return ui::json(&json!({ "path": self.dir }));
-        }
-        ui::say(ui::clean(&format!("Wrote the man pages to {name}. The first is bop.1.")))
+        app.report(json!({ "path": self.dir }), format!("Wrote the man pages to {name}. The first is bop.1."))
     }
 }

@@ -12,7 +12,7 @@ mod gantt;
 mod icons;
 mod import;
 mod init;
-pub mod inspect;
+mod inspect;
 mod land;
 mod list;
 mod logs;
@@ -26,14 +26,14 @@ mod schema;
 mod serve;
 mod service;
 mod skill;
-pub mod status;
+mod status;
 mod steer;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::{App, adapter};
+use crate::{App, adapter, ui};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -117,5 +117,12 @@ impl Command {
             Self::Pod(args) => args.run(),
         }
         .map(|()| ExitCode::SUCCESS)
+    }
+}
+
+impl App {
+    /// Prints what a command has done: `data` with `--json`, and otherwise `text`, which it cleans.
+    fn report(&self, data: serde_json::Value, text: impl AsRef<str>) -> Result<()> {
+        if self.json { ui::json(&data) } else { ui::say(ui::clean(text.as_ref())) }
     }
 }

@@ -6,10 +6,11 @@ use bop_core::board::Board;
 use bop_core::board::card::{Card, MAX_SPEC_BYTES};
 use bop_core::board::deal::Draft;
 use bop_core::disk;
+use bop_core::format::names;
 use serde_json::json;
 
 use crate::ui::{self, BOLD, paint};
-use crate::{App, machine};
+use crate::{App, adapter};
 
 /// Deal a card from a template
 #[derive(clap::Args)]
@@ -74,21 +75,20 @@ fn read_spec(path: &Path) -> Result<String> {
     disk::decode(stream, path, MAX_SPEC_BYTES)
 }
 
+/// A free id that is made of the first words of a task.
+pub fn id_for(board: &Board, task: &str) -> Result<String> {
+    board.free_id(&Some(names::slug(task)).filter(|slug| !slug.is_empty()).unwrap_or("goal".into()))
+}
+
 /// Returns the card as it was dealt. A dispatcher may have taken it by then.
 pub fn deal(board: &Board, template: &str, id: &str, spec: Option<&str>, options: Options) -> Result<Card> {
     let mut draft = Draft::new(&board.template(template)?, id)?;
     spec.map(|spec| draft.set_spec(spec)).transpose()?;
     if !options.provider.is_empty() {
-        let (own, machine) = (board.settings()?.providers.providers, machine()?);
-        let known: Vec<_> = machine
-            .builtins
-            .iter()
-            .map(|builtin| builtin.name)
-            .chain(own.keys().map(String::as_str))
-            .collect();
+        let known = adapter::providers(board)?;
         for name in &options.provider {
             ensure!(
-                known.contains(&name.as_str()),
+                known.contains(name),
                 "unknown provider {name:?}; choose from {}, or add it to providers.json",
                 known.join(", ")
             );
@@ -97,10 +97,7 @@ pub fn deal(board: &Board, template: &str, id: &str, spec: Option<&str>, options
     }
     for id in &options.after {
         if board.look_up(id)?.is_none() {
-            ui::complain(
-                "warning",
-                &format!("no card has the id {id:?} yet, so this one waits until one does"),
-            );
+            ui::warn(format!("no card has the id {id:?} yet, so this one waits until one does"));
         }
     }
     draft.meta.acceptance_criteria.extend(options.check);

@@ -60,7 +60,7 @@ fn register(app: &App, registered: bool) -> Result<()> {
         true => links::register(&board).map(|()| "bop:// links now lead to this board's cards.")?,
         false => links::unregister(board.dir()).map(|()| "bop:// links no longer lead to this board.")?,
     };
-    if app.json { ui::json(&json!({ "registered": registered })) } else { ui::say(text) }
+    app.report(json!({ "registered": registered }), text)
 }
 
 fn follow(app: &App, url: &str) -> Result<ExitCode> {
@@ -82,12 +82,8 @@ fn follow(app: &App, url: &str) -> Result<ExitCode> {
         }
     };
     let mut command = process::in_foreground(machine()?.program);
-    command
-        .args(args)
-        .args(app.json.then_some("--json"))
-        .arg("--cards-dir")
-        .arg(board.dir())
-        .args(["--", &id]);
+    command.args(args).args(app.json.then_some("--json"));
+    command.arg("--cards-dir").arg(board.dir()).args(["--", &id]);
     // It has said what went wrong.
     Ok(if process::spawn(&mut command)?.wait()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

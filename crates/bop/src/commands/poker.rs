@@ -1,4 +1,3 @@
-use std::env;
 use std::io::{self, IsTerminal};
 use std::sync::Arc;
 
@@ -10,9 +9,9 @@ use dialoguer::Select;
 use dialoguer::console::Term;
 use serde_json::json;
 
-use crate::App;
 use crate::desktop::icons;
 use crate::ui::{self, BOLD, DIM, PLAIN, YELLOW};
+use crate::{App, variable};
 
 /// Estimate a card together, with sealed playing cards
 ///
@@ -66,37 +65,30 @@ impl Args {
                 format!("A round is open. Each player runs: bop poker submit {}", ui::typed(&id)),
             ),
             Step::Submit { id, glyph, name } => {
-                let user = || ["USER", "LOGNAME"].into_iter().find_map(|variable| env::var(variable).ok());
-                let name = name.or_else(user).context("USER is not set; say who you are with --name")?;
+                let name = name.or(variable("USER")).or(variable("LOGNAME"));
+                let name = name.context("USER is not set; say who you are with --name")?;
                 let card = poker::submit(&board, &id, &name, glyph.map_or_else(pick, Ok)?)?;
                 let players = Vec::from_iter(card.meta.estimates.keys().map(String::as_str)).join(", ");
-                (
-                    card,
-                    format!(
-                        "Your estimate is face down. In so far: {players}\nWhen all are in: bop poker reveal {}",
-                        ui::typed(&id)
-                    ),
-                )
+                let next = format!("When all are in: bop poker reveal {}", ui::typed(&id));
+                (card, format!("Your estimate is face down. In so far: {players}\n{next}"))
             }
             Step::Reveal { id } => return show_estimates(app, &poker::reveal(&board, &id)?),
             Step::Consensus { id, glyph } => {
                 let card = poker::consensus(&board, &id, glyph)?;
                 // The round has ended whatever becomes of the picture.
                 if let Err(error) = icons::refresh(&board, &card) {
-                    ui::complain("warning", &format!("{error:#}; `bop icons --once` draws the thumbnail"));
+                    ui::warn(format!("{error:#}; `bop icons --once` draws the thumbnail"));
                 }
                 (card, format!("{id} is {glyph} {}.", meaning(glyph)))
             }
         };
-        if !app.json {
-            return ui::say(ui::clean(&text));
-        }
         poker::seal(&mut card.meta);
         let meta = &card.meta;
-        ui::json(&json!({
+        let data = json!({
             "id": card.id, "path": card.dir, "poker_round": meta.poker_round, "estimates": meta.estimates,
             "glyph": meta.glyph, "priority": meta.priority(),
-        }))
+        });
+        app.report(data, text)
     }
 }
 

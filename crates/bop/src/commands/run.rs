@@ -12,14 +12,13 @@ use bop_core::board::watch::Watch;
 use bop_core::board::{Board, State};
 use bop_core::dispatch::providers::Rests;
 use bop_core::factory::Factory;
-use bop_core::format::names;
 use bop_core::machine::Machine;
 use bop_core::process;
 
 use self::progress::Progress;
 use super::{init, new};
 use crate::desktop::awake::Awake;
-use crate::zellij::{self, Session};
+use crate::desktop::zellij::{self, Session};
 use crate::{App, machine, ui};
 
 pub const EXIT_INTERRUPTED: u8 = 130;
@@ -77,8 +76,8 @@ impl Args {
                 !is_card,
                 "{goal} is a card, and `bop run` takes a goal; a plain `bop run` works on every card"
             );
-            let stem = Some(names::slug(goal)).filter(|slug| !slug.is_empty()).unwrap_or("goal".into());
-            let card = new::deal(&board, &self.template, &board.free_id(&stem)?, Some(goal), self.options)?;
+            let card =
+                new::deal(&board, &self.template, &new::id_for(&board, goal)?, Some(goal), self.options)?;
             progress.line(&card.id, ui::PLAIN, "dealt")?;
         }
         if self.zellij && Session::current().is_none() {
@@ -89,12 +88,9 @@ impl Args {
         let _awake = Awake::held();
 
         let mut watch = Watch::start(&board)?;
-        let mut services = Service::ALL.map(|service| Supervised {
-            service,
-            max_workers: self.max_workers,
-            started: false,
-            child: None,
-        });
+        let max_workers = self.max_workers;
+        let mut services =
+            Service::ALL.map(|service| Supervised { service, max_workers, started: false, child: None });
         let mut follow = || -> Result<()> {
             while !watch.stopping {
                 // What the services wait out, they also report.
@@ -132,11 +128,8 @@ fn start_session(app: &App, board: &Board, max_workers: Option<NonZeroUsize>) ->
     let attaches = zellij::can_attach(app);
     let Session(name) =
         Session::start(board, &Vec::from_iter(["run"].into_iter().chain(workers.as_deref())), attaches)?;
-    match (attaches, app.json) {
-        (true, _) => Ok(()),
-        (_, true) => ui::json(&serde_json::json!({ "zellij_session": name })),
-        _ => ui::say(format!("The work goes on in Zellij.\nNext: zellij attach {name}")),
-    }
+    let text = format!("The work goes on in Zellij.\nNext: zellij attach {name}");
+    if attaches { Ok(()) } else { app.report(serde_json::json!({ "zellij_session": name }), text) }
 }
 
 /// A service that this command runs unless another process does.
@@ -173,11 +166,8 @@ impl Supervised {
         {
             let mut command = process::command(&machine.program);
             command.args([service.name(), "--drain", "--attached", "--cards-dir"]).arg(board.dir());
-            command.args(
-                self.max_workers
-                    .filter(|_| service == Service::Dispatcher)
-                    .map(|workers| format!("--max-workers={workers}")),
-            );
+            let workers = self.max_workers.filter(|_| service == Service::Dispatcher);
+            command.args(workers.map(|workers| format!("--max-workers={workers}")));
             let mut child = process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::null()))?;
             let (stdin, waker, (exited, exit)) =
                 (child.stdin.take().expect("it is piped"), watch.waker(), mpsc::channel());

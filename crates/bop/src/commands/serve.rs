@@ -3,7 +3,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::live::{Live, Wake};
+use crate::views::live::{Live, Wake};
 use crate::web::server::Server;
 use crate::{App, ui};
 
@@ -34,10 +34,7 @@ impl Args {
             ui::say(&server.url)?
         }
         if let Some(Err(error)) = self.open.then(|| open::that_detached(&server.url)) {
-            ui::complain(
-                "warning",
-                &format!("no browser could be started ({error}); open the address yourself"),
-            );
+            ui::warn(format!("no browser could be started ({error}); open the address yourself"));
         }
         loop {
             match live.wait(None)? {

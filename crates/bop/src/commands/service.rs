@@ -59,7 +59,7 @@ impl Dispatcher {
         let board = app.board()?;
         // A `bop run` opens the tabs itself.
         if !self.duration.attached {
-            crate::zellij::open_tabs(&board);
+            crate::desktop::zellij::open_tabs(&board);
         }
         dispatch::serve(
             &board,

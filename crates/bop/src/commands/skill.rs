@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use bop_core::disk::{self, Durability};
 use serde_json::json;
 
-use crate::{App, machine, ui};
+use crate::{App, machine};
 
 const SKILL: &str = include_str!("skill.md");
 
@@ -21,12 +21,10 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, app: &App) -> Result<()> {
-        let Some(skills) = self.install else {
-            return if app.json { ui::json(&json!({ "skill": SKILL })) } else { ui::say(SKILL.trim_end()) };
+        let folder = match self.install {
+            None => return app.report(json!({ "skill": SKILL }), SKILL.trim_end()),
+            Some(skills) => skills.unwrap_or(machine()?.home.join(".claude/skills")).join("bop"),
         };
-        let folder = skills
-            .map_or_else(|| machine().map(|machine| machine.home.join(".claude/skills")), Ok)?
-            .join("bop");
         let path = folder.join("SKILL.md");
         ensure!(
             self.force || disk::if_found(fs_err::read(&path))?.is_none_or(|there| there == SKILL.as_bytes()),
@@ -35,10 +33,6 @@ impl Args {
         );
         disk::make_dir(&folder)?;
         disk::write(&path, SKILL, Durability::Synced)?;
-        if app.json {
-            ui::json(&json!({ "path": path }))
-        } else {
-            ui::say(ui::clean(&format!("Installed {}", path.display())))
-        }
+        app.report(json!({ "path": path }), format!("Installed {}", path.display()))
     }
 }

@@ -1,29 +1,22 @@
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use anstyle::Style;
 use anyhow::Result;
-use bop_core::board::index::Index;
-use bop_core::board::journal::{self, Landing, Today, Usage};
-use bop_core::board::service::Service;
+use bop_core::board::journal::{Landing, Usage};
 use bop_core::board::{Board, State};
-use bop_core::dispatch::providers::{Rest, Rests};
-use bop_core::format;
 use bop_core::repo::git::short;
-use jiff::SignedDuration;
-use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
-use crate::live::{Live, Wake};
-use crate::overview::{self, Row};
+use crate::App;
 use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
-use crate::{App, machine};
+use crate::views::live::{Live, Wake};
+use crate::views::overview::{Row, UNCHECKED};
+use crate::views::status::{Counts, MAX_LANDINGS, Status};
 
 /// Rows of one kind past this many are left to `bop list`.
 const MAX_ROWS: usize = 25;
 const MAX_LANDINGS_SHOWN: usize = 10;
-pub const MAX_LANDINGS: usize = 200;
 
 /// Report what needs you, what failed, what runs, what waits and why, and what landed
 #[derive(clap::Args)]
@@ -31,31 +24,6 @@ pub struct Args {
     /// Stay, and keep the report current
     #[arg(short, long)]
     watch: bool,
-}
-
-type Counts = BTreeMap<State, usize>;
-
-#[derive(Serialize)]
-pub struct Status {
-    /// Cards in each state's folders.
-    pub counts: Counts,
-    teams: BTreeMap<String, Counts>,
-    /// The pid of each service that is running.
-    services: BTreeMap<&'static str, Option<u32>>,
-    pub jobs: Vec<Job>,
-    /// In the last 24 hours, newest first.
-    landed: Vec<Landing>,
-    pub cooldowns: Vec<Rest>,
-    today: Usage,
-    warnings: Vec<String>,
-}
-
-/// A job that is not merged, by its newest card.
-#[derive(Serialize)]
-pub struct Job {
-    #[serde(flatten)]
-    pub row: Row,
-    pub usage: Usage,
 }
 
 impl Args {
@@ -68,7 +36,7 @@ impl Args {
         if app.json {
             return ui::json(&status);
         }
-        status.warnings.iter().for_each(|warning| ui::complain("warning", warning));
+        status.warnings.iter().for_each(ui::warn);
         ui::say(status.report())
     }
 }
@@ -117,52 +85,10 @@ fn watch(app: &App, board: &Board) -> Result<()> {
 }
 
 impl Status {
-    pub fn read(board: &Board) -> Result<Self> {
-        let index = Index::read(board)?;
-        let none = || Counts::from(State::ALL.map(|state| (state, 0)));
-        let (mut counts, mut teams) = (none(), BTreeMap::new());
-        let merged = index.count_merged()?.iter().map(|(team, &cards)| (team.clone(), State::Merged, cards));
-        for (team, state, cards) in merged.chain(index.all().map(|card| (card.team.clone(), card.state, 1))) {
-            *counts.entry(state).or_default() += cards;
-            if let Some(team) = team.filter(|_| cards > 0) {
-                *teams.entry(team).or_insert_with(none).entry(state).or_default() += cards;
-            }
-        }
-        let rows = overview::rows(&index, &machine()?, overview::live_jobs(&index))?;
-        let services = Service::ALL
-            .into_iter()
-            .map(|service| Ok((service.name(), service.owner(board)?.map(|owner| owner.pid))));
-        let mut warnings =
-            board.settings().map_or_else(|error| vec![format!("{error:#}")], |settings| settings.warnings);
-        warnings.extend(
-            board
-                .strays()?
-                .iter()
-                .map(|dir| format!("{} is no card, as its name does not end in .jobcard", dir.display())),
-        );
-        Ok(Self {
-            counts,
-            teams,
-            services: services.collect::<Result<_>>()?,
-            jobs: rows
-                .into_iter()
-                .map(|row| Job { usage: overview::job_usage(&index, &row.job), row })
-                .collect(),
-            landed: journal::landings(board, format::now() - SignedDuration::from_hours(24), MAX_LANDINGS)?,
-            cooldowns: Rests::read(board).current().cloned().collect(),
-            today: Today::new(board).usage(board)?,
-            warnings,
-        })
-    }
-
     fn report(&self) -> String {
         let tally = |name: &str, counts: &Counts| {
-            let cell = |state: State| {
-                (
-                    if counts[&state] == 0 { DIM } else { ui::style_of(state) },
-                    format!("{} {state}", counts[&state]),
-                )
-            };
+            let style = |state| if counts[&state] == 0 { DIM } else { ui::style_of(state) };
+            let cell = |state: State| (style(state), format!("{} {state}", counts[&state]));
             [(BOLD, name.to_owned())].into_iter().chain(State::ALL.map(cell)).collect()
         };
         let teams = self.teams.iter().map(|(team, counts)| tally(&format!("  {team}"), counts));
@@ -183,17 +109,9 @@ impl Status {
         parts.extend(rows("Waiting", PLAIN, jobs(|row| !row.needs_user && row.state != State::Running)));
         let rests = self.cooldowns.iter().map(|rest| vec![(PLAIN, rest.describe())]);
         parts.extend(table("Providers", rests.collect(), MAX_ROWS));
-        let landing = |landing: &Landing| {
-            vec![
-                (GREEN, landing.id.clone()),
-                (DIM, landing.commit.as_deref().map_or("no commit", short).into()),
-                (PLAIN, landing.title.clone()),
-                (YELLOW, if landing.unchecked { "unchecked" } else { "" }.into()),
-            ]
-        };
         let or_more = if self.landed.len() == MAX_LANDINGS { " or more" } else { "" };
         let heading = format!("Landed in the last 24 hours: {}{or_more}", self.landed.len());
-        parts.extend(table(&heading, self.landed.iter().map(landing).collect(), MAX_LANDINGS_SHOWN));
+        parts.extend(landings(&heading, &self.landed, MAX_LANDINGS_SHOWN));
         if self.today.runs > 0 {
             let runs = ui::count(self.today.runs as usize, "run");
             parts.push(format!("\n{} {runs}, {}", paint(BOLD, "Today"), ui::usage(&self.today)));
@@ -216,28 +134,30 @@ fn table(heading: &str, rows: Vec<Vec<(Style, String)>>, limit: usize) -> Option
         0 => String::new(),
         more => paint(DIM, &format!("\n  and {more} more; `bop list` shows them")),
     };
-    Some(format!("\n{}\n{}{rest}", paint(BOLD, heading), ui::wrapped_columns("  ", shown)))
+    Some(ui::section(heading, &(ui::wrapped_columns("  ", shown) + &rest)))
 }
 
-/// Prints jobs under a heading, each with what it is doing or why it is not.
-pub fn section<'a>(
-    heading: &str,
-    style: Style,
-    jobs: impl Iterator<Item = (&'a Row, Option<&'a Usage>)>,
-) -> Result<()> {
-    rows(heading, style, jobs).map_or(Ok(()), ui::say)
+pub fn landings(heading: &str, landed: &[Landing], limit: usize) -> Option<String> {
+    let line = |landing: &Landing| {
+        vec![
+            (GREEN, landing.id.clone()),
+            (DIM, landing.commit.as_deref().map_or("no commit", short).into()),
+            (PLAIN, landing.title.clone()),
+            (YELLOW, if landing.unchecked { UNCHECKED } else { "" }.into()),
+        ]
+    };
+    table(heading, landed.iter().map(line).collect(), limit)
 }
 
-fn rows<'a>(
+/// Jobs under a heading, each with what it is doing or why it is not.
+pub fn rows<'a>(
     heading: &str,
     style: Style,
     jobs: impl Iterator<Item = (&'a Row, Option<&'a Usage>)>,
 ) -> Option<String> {
     let line = |(row, usage): (&Row, Option<&Usage>)| {
         let doing = || {
-            let since = row
-                .started_at
-                .map(|started| format!(" for {}", ui::duration(format::now().duration_since(started))));
+            let since = row.started_at.map(|started| format!(" for {}", ui::took(started, None)));
             format!("{}{}", row.provider.as_deref().unwrap_or("starting"), since.unwrap_or_default())
         };
         let cost = usage.and_then(|usage| usage.cost_usd).map(ui::dollars);

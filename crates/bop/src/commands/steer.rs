@@ -1,7 +1,5 @@
 //! The commands with which the user steps in on one job.
 
-use std::env;
-
 use anyhow::{Result, bail, ensure};
 use bop_core::board::card::{Card, MAX_SPEC_BYTES};
 use bop_core::board::service::Service;
@@ -11,17 +9,16 @@ use bop_core::repo::git::short;
 use bop_core::{dispatch, gate, process};
 use serde_json::json;
 
-use crate::{App, ui};
+use crate::{App, ui, variable};
 
 /// Says what became of a card and, if the service that takes it from here is off, how to start it.
 fn report(app: &App, board: &Board, card: &Card, text: &str, next: Option<Service>) -> Result<()> {
-    if app.json {
-        let meta = &card.meta;
-        let fields = json!({ "id": card.id, "job": card.job(), "state": card.state, "reason": meta.failure_reason, "approved_commit": meta.approved_commit });
-        return ui::json(&fields);
-    }
     let is_off = next.map(|service| service.owner(board)).transpose()?.is_some_and(|owner| owner.is_none());
-    ui::say(format!("{}{}", ui::clean(text), if is_off { "\nNext: bop run" } else { "" }))
+    let data = json!({
+        "id": card.id, "job": card.job(), "state": card.state,
+        "reason": card.meta.failure_reason, "approved_commit": card.meta.approved_commit,
+    });
+    app.report(data, format!("{text}{}", if is_off { "\nNext: bop run" } else { "" }))
 }
 
 /// Let a job that is held at the gate land, at the commit that its branch is at now
@@ -61,11 +58,9 @@ impl Kill {
     pub fn run(self, app: &App) -> Result<()> {
         let board = app.board()?;
         let card = dispatch::kill(&board, &crate::machine()?, &self.id)?;
-        let text = format!(
-            "{} is stopped, and is in failed/. `bop retry {}` goes on from its work so far.",
-            card.job(),
-            ui::typed(card.job())
-        );
+        let (job, id) = (card.job(), ui::typed(card.job()));
+        let text =
+            format!("{job} is stopped, and is in failed/. `bop retry {id}` goes on from its work so far.");
         report(app, &board, &card, &text, None)
     }
 }
@@ -83,16 +78,15 @@ impl Retry {
     pub fn run(self, app: &App) -> Result<()> {
         let board = app.board()?;
         let card = dispatch::retry(&board, &self.id)?;
+        let (job, stage) = (card.job(), card.meta.stage());
         let (text, next) = match card.state {
-            State::Pending => (
-                format!("{} is pending, for its {} stage.", card.job(), card.meta.stage()),
-                Some(Service::Dispatcher),
-            ),
-            State::Done => (
-                format!("{} is at the gate, which will look at it again.", card.job()),
-                Some(Service::MergeGate),
-            ),
-            state => (format!("{} is {state} already.", card.job()), None),
+            State::Pending => {
+                (format!("{job} is pending, for its {stage} stage."), Some(Service::Dispatcher))
+            }
+            State::Done => {
+                (format!("{job} is at the gate, which will look at it again."), Some(Service::MergeGate))
+            }
+            state => (format!("{job} is {state} already."), None),
         };
         report(app, &board, &card, &text, next)
     }
@@ -120,10 +114,7 @@ impl Edit {
         let mut folder = tempfile::Builder::new().prefix("bop-edit-").tempdir()?;
         let copy = folder.path().join("spec.md");
         fs_err::write(&copy, &before)?;
-        let editor = ["VISUAL", "EDITOR"]
-            .iter()
-            .find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()))
-            .unwrap_or("vi".into());
+        let editor = variable("VISUAL").or(variable("EDITOR")).unwrap_or("vi".into());
         let status = process::in_foreground("/bin/sh")
             .args(["-c", &format!("{editor} \"$1\""), "sh"])
             .arg(&copy)
@@ -150,12 +141,7 @@ impl Edit {
             State::Running => "Saved. The agent that is running has the old spec; later runs get this one.",
             _ => "Saved.",
         };
-        report(
-            app,
-            &board,
-            &card,
-            text,
-            (card.state == State::Pending && after != before).then_some(Service::Dispatcher),
-        )
+        let next = (card.state == State::Pending && after != before).then_some(Service::Dispatcher);
+        report(app, &board, &card, text, next)
     }
 }

@@ -26,7 +26,7 @@ impl Awake {
 
     pub fn follow(&mut self, index: &Index) {
         if let Err(error) = has_work(index).and_then(|has_work| self.set(has_work)) {
-            ui::complain("warning", &format!("cannot keep the machine awake: {error:#}"));
+            ui::warn(format!("cannot keep the machine awake: {error:#}"));
         }
     }
 

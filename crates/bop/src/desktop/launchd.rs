@@ -58,7 +58,7 @@ impl Manager for Launchd {
         for label in labels {
             run(&mut launchctl("disable", label))?;
             // It fails for one that is not loaded, and may return before one has gone, so the outcome decides.
-            let (unloading, began) = (ask(&mut launchctl("bootout", label))?, Instant::now());
+            let (unloading, began) = (ask(&mut launchctl("bootout", label), PATIENCE)?, Instant::now());
             while self.is_on(label)? {
                 let complaint = String::from_utf8_lossy(&unloading.stderr);
                 ensure!(began.elapsed() < PATIENCE, "launchd does not unload {label} ({})", complaint.trim());
@@ -74,7 +74,7 @@ impl Manager for Launchd {
     }
 
     fn is_on(&self, label: &str) -> Result<bool> {
-        Ok(ask(&mut launchctl("print", label))?.status.success())
+        Ok(ask(&mut launchctl("print", label), PATIENCE)?.status.success())
     }
 }
 

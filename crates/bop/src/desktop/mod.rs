@@ -1,4 +1,4 @@
-//! bop on the user's desktop: icons, services and links, on macOS and on Linux.
+//! bop on the user's desktop: icons, services, links and Zellij, on macOS and on Linux.
 //!
 //! The platforms part by [`IS_MAC`] and not by `#[cfg]`, so that each compiles the other's code.
 
@@ -11,6 +11,7 @@ pub mod services;
 mod systemd;
 pub mod terminal;
 mod thumbnail;
+pub mod zellij;
 
 use std::collections::BTreeMap;
 use std::env;
@@ -100,20 +101,20 @@ fn remove_if_empty(folder: &Path) -> Result<()> {
 }
 
 /// Runs one of the desktop's programs to its end.
-fn ask(command: &mut Command) -> Result<Output> {
-    let output = process::capture(command, &[], PATIENCE)?;
-    output.with_context(|| format!("`{}` does not answer", command.get_program().display()))
+fn ask(command: &mut Command, limit: Duration) -> Result<Output> {
+    let (output, seconds) = (process::capture(command, &[], limit)?, limit.as_secs());
+    output.with_context(|| format!("`{}` gave no answer within {seconds} s", command.get_program().display()))
 }
 
 /// What a program that must succeed prints.
 fn run(command: &mut Command) -> Result<String> {
-    let Output { status, stdout, stderr } = ask(command)?;
-    ensure!(
-        status.success(),
-        "`{}` {} ({})",
-        command.get_program().display(),
-        process::describe(status),
-        String::from_utf8_lossy(&stderr).trim()
-    );
-    Ok(String::from_utf8_lossy(&stdout).trim().to_owned())
+    run_within(command, PATIENCE)
+}
+
+fn run_within(command: &mut Command, limit: Duration) -> Result<String> {
+    let Output { status, stdout, stderr } = ask(command, limit)?;
+    let (program, complaint) = (command.get_program().display(), String::from_utf8_lossy(&stderr));
+    ensure!(status.success(), "`{program}` {} ({})", process::describe(status), complaint.trim());
+    // A tab's name may end in a space.
+    Ok(String::from_utf8_lossy(&stdout).trim_end_matches('\n').to_owned())
 }

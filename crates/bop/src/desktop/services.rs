@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use super::keys::{self, Keys};
 use super::launchd::Launchd;
 use super::systemd::Systemd;
-use super::{IS_MAC, ask, config_path, digest_of, inherited, program, remove_if_empty, text};
+use super::{IS_MAC, PATIENCE, ask, config_path, digest_of, inherited, program, remove_if_empty, text};
 
 pub const NAMES: [&str; 3] = ["dispatcher", "merge-gate", "icons"];
 pub const RESTART_SECONDS: u32 = 5;
@@ -213,7 +213,7 @@ impl Installation {
         let mut command = process::command(&self.program);
         command.env_clear().envs(FROM_MANAGER.iter().filter_map(|name| Some((name, env::var_os(name)?))));
         self.prepare(&mut command, args)?;
-        let output = ask(command.arg("--json").current_dir("/"))?;
+        let output = ask(command.arg("--json").current_dir("/"), PATIENCE)?;
         let complaint = || String::from_utf8_lossy(&output.stderr).trim().to_owned();
         serde_json::from_slice(&output.stdout).ok().with_context(complaint)
     }

@@ -4,17 +4,15 @@
 
 pub mod server;
 
-use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use anyhow::Result;
 use bop_core::board::card::Card;
 use bop_core::board::journal::Usage;
 use bop_core::board::{Board, State, job};
-use bop_core::disk;
 use bop_core::factory::Factory;
+use bop_core::format;
 use bop_core::format::glyph::Glyph;
-use bop_core::format::{self, names};
 use bop_core::repo::git::short;
 use minijinja::value::Serde;
 use minijinja::{Environment, Value, context};
@@ -22,12 +20,13 @@ use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
 use serde::Serialize;
 use uuid::Uuid;
 
-use crate::commands::inspect::Inspection;
-use crate::commands::status::{MAX_LANDINGS, Status};
-use crate::diff::Diff;
-use crate::overview::{self, Row};
-use crate::timeline::Timeline;
-use crate::{log, machine, ui};
+use crate::views::diff::Diff;
+use crate::views::inspection::Inspection;
+use crate::views::log;
+use crate::views::overview::{self, Row};
+use crate::views::status::{MAX_LANDINGS, Status};
+use crate::views::timeline::Timeline;
+use crate::{machine, ui};
 
 const MERGED_SHOWN: usize = 12;
 const MAX_IN_COLUMN: usize = 60;
@@ -61,7 +60,7 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     templates.add_filter("short", |commit: &str| short(commit).to_owned());
     templates.add_filter("clock", move |at: Option<&str>| time(at).map(format::local_time));
     templates.add_function("took", move |from: Option<&str>, to: Option<&str>| {
-        Some(ui::duration(time(to)?.duration_since(time(from)?)))
+        Some(ui::took(time(from)?, Some(time(to)?)))
     });
     templates
 });
@@ -158,13 +157,7 @@ impl<'a> Site<'a> {
             faces.truncate(limit);
             context! { state => state.name(), faces => Serde(faces), count, has_more => count > limit }
         });
-        let mut templates = BTreeSet::new();
-        for dir in disk::entries(&self.board.dir().join("templates"))? {
-            templates.extend(
-                names::id_of_folder(&dir.file_name().unwrap_or_default().to_string_lossy()).map(String::from),
-            );
-        }
-        templates.insert("implement".into());
+        let templates = self.board.template_names()?;
         let rests = Vec::from_iter(status.cooldowns.iter().map(|rest| rest.describe()));
         let (status, columns, templates) = (Serde(&status), Vec::from(columns), Vec::from_iter(templates));
         self.render(

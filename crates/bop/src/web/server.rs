@@ -19,7 +19,6 @@ use axum::{Form, Router};
 use bop_core::board::Board;
 use bop_core::board::index::Index;
 use bop_core::factory::Factory;
-use bop_core::format::names;
 use bop_core::{dispatch, gate};
 use serde::Deserialize;
 use tokio::sync::watch;
@@ -29,7 +28,7 @@ use uuid::Uuid;
 
 use super::Site;
 use crate::commands::new;
-use crate::timeline::{RECENT_JOBS, Timeline};
+use crate::views::timeline::{RECENT_JOBS, Timeline};
 use crate::{machine, ui};
 
 pub struct Server {
@@ -51,14 +50,7 @@ impl Server {
         let script = ([(header::CONTENT_TYPE, "text/javascript; charset=utf-8")], include_str!("board.js"));
         let routes = Router::new()
             .route("/", get(|server| page(server, |site| site.board())))
-            .route(
-                "/timeline",
-                get(|server| {
-                    page(server, |site| {
-                        site.timeline(&Timeline::read(&Index::read(site.board)?, RECENT_JOBS)?)
-                    })
-                }),
-            )
+            .route("/timeline", get(|server| page(server, timeline)))
             .route("/card/{id}", get(|server, Path::<String>(id)| page(server, move |site| site.card(&id))))
             .route(
                 "/card/{id}/log",
@@ -145,6 +137,10 @@ async fn page(server: Shared, render: impl FnOnce(&Site) -> Result<String> + Sen
     respond(server, |site| render(site).map(Html)).await
 }
 
+fn timeline(site: &Site) -> Result<String> {
+    site.timeline(&Timeline::read(&Index::read(site.board)?, RECENT_JOBS)?)
+}
+
 async fn changes(State(server): Shared) -> impl IntoResponse {
     let event = |version: u64| anyhow::Ok(Event::default().data(version.to_string()));
     Sse::new(WatchStream::new(server.version.subscribe()).map(event))
@@ -177,16 +173,10 @@ async fn deal(server: Shared, Form(form): Form<Deal>) -> Response {
         let spec = form.spec.replace("\r\n", "\n");
         ensure!(!spec.trim().is_empty(), "say what you want done");
         let given = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
-        let derived = || site.board.free_id(&given(&names::slug(&spec)).unwrap_or("card".into()));
-        let id = given(&form.id).map_or_else(derived, Ok)?;
+        let id = given(&form.id).map_or_else(|| new::id_for(site.board, &spec), Ok)?;
+        let template = given(&form.template).unwrap_or("implement".into());
         let options = new::Options { check: Vec::from_iter(given(&form.check)), ..Default::default() };
-        new::deal(
-            site.board,
-            &given(&form.template).unwrap_or("implement".into()),
-            &id,
-            Some(&spec),
-            options,
-        )?;
+        new::deal(site.board, &template, &id, Some(&spec), options)?;
         Ok(Redirect::to(&format!("/{}", site.query)))
     })
     .await

@@ -15,8 +15,9 @@ use super::cli::{items, text};
 use super::progress::{Event, Progress};
 use super::story::Kind::{Notice, Said};
 use super::story::{self, Note};
-use super::task::{Task, variable};
+use super::task::Task;
 use super::{Adapter, Environment, Health, claude, codex, gemini};
+use crate::variable;
 use server::Server;
 
 pub const ADAPTER: Adapter = Adapter {

@@ -13,8 +13,9 @@ use ureq::http::Uri;
 use super::tools;
 use crate::adapter::cli::{items, json, text};
 use crate::adapter::progress::{Progress, Usage};
-use crate::adapter::task::{POLL, Task, variable};
+use crate::adapter::task::{POLL, Task};
 use crate::adapter::trouble::{Kind, Trouble};
+use crate::variable;
 
 const SUGGESTED_MODEL: &str = "qwen3:8b";
 /// Ollama's own default, 4096 tokens, does not hold a card and a source file.

@@ -8,7 +8,7 @@ use anstyle::Style;
 use anyhow::Result;
 use bop_core::board::card::Card;
 use bop_core::board::index::Index;
-use bop_core::board::journal::{self, Event, Usage};
+use bop_core::board::journal::{self, Event, Landing, Usage};
 use bop_core::board::{Board, State};
 use bop_core::dispatch::providers::Rests;
 use bop_core::format::meta::{Outcome, Run};
@@ -17,25 +17,16 @@ use bop_core::machine::Machine;
 use bop_core::repo::git::short;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use jiff::Timestamp;
-use serde::Serialize;
 use serde_json::json;
 
 use super::EXIT_INTERRUPTED;
-use crate::commands::status::{advice_on_failure, section};
-use crate::overview::{self, Row};
+use crate::commands::status::{self, advice_on_failure};
 use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
+use crate::views::overview::{self, Row};
 
 /// A busy board changes faster than anyone reads.
 const REFRESH: Duration = Duration::from_millis(100);
 const MAX_AGENTS_SHOWN: usize = 12;
-
-#[derive(Serialize)]
-struct Landed {
-    id: String,
-    title: String,
-    commit: Option<String>,
-    unchecked: bool,
-}
 
 pub struct Progress {
     board: Board,
@@ -49,7 +40,7 @@ pub struct Progress {
     said: HashSet<String>,
     name_width: usize,
     runs: HashMap<String, Run>,
-    landed: Vec<Landed>,
+    landed: Vec<Landing>,
     failed: HashSet<String>,
 }
 
@@ -102,59 +93,37 @@ impl Progress {
     }
 
     fn read_journal(&mut self) -> Result<()> {
-        let mut events = Vec::new();
-        self.journal.read(|entry| events.push(entry.event))?;
+        let mut entries = Vec::new();
+        self.journal.read(|entry| entries.push(entry))?;
         if self.journal.day != format::today() {
             self.journal = journal::Reader::new(&self.board, format::today());
-            self.journal.read(|entry| events.push(entry.event))?;
+            self.journal.read(|entry| entries.push(entry))?;
         }
-        for event in events {
-            match event {
-                Event::GateDecided { .. } => {}
+        for journal::Entry { at, event } in entries {
+            let (id, style, text) = match event {
+                Event::GateDecided { .. } => continue,
                 Event::RunStarted { id, run, .. } => {
-                    self.line(&id, CYAN, &format!("{} started, with {}", run.stage, run.provider))?
+                    (id, CYAN, format!("{} started, with {}", run.stage, run.provider))
                 }
                 Event::RunEnded { id, run, .. } => {
-                    let took = run
-                        .started_at
-                        .zip(run.ended_at)
-                        .map(|(started, ended)| ui::duration(ended.duration_since(started)));
-                    let (stage, provider, reason) =
-                        (&run.stage, &run.provider, run.reason.as_deref().unwrap_or_default());
-                    match run.outcome {
-                        Some(Outcome::Success) => self.line(
-                            &id,
-                            PLAIN,
-                            format!("{stage} done by {provider} in {} {reason}", took.unwrap_or_default())
-                                .trim_end(),
-                        )?,
-                        Some(Outcome::RateLimited) => {
-                            self.line(&id, YELLOW, &format!("{provider} cannot serve: {reason}"))?
-                        }
-                        Some(Outcome::Interrupted | Outcome::Died) => {
-                            self.line(&id, YELLOW, &format!("{stage} was cut short: {reason}"))?
-                        }
-                        _ => {}
-                    }
+                    let told = ending(&run);
                     self.runs.insert(run.run_id.clone(), run);
+                    let Some((style, text)) = told else { continue };
+                    (id, style, text)
                 }
-                Event::Rework { id, reason } => self.line(&id, YELLOW, &format!("sent back: {reason}"))?,
-                Event::NeedsUser { id, reason } => self.line(&id.unwrap_or_default(), YELLOW, &reason)?,
+                Event::Rework { id, reason } => (id, YELLOW, format!("sent back: {reason}")),
+                Event::NeedsUser { id, reason } => (id.unwrap_or_default(), YELLOW, reason),
                 Event::Failed { id, reason } => {
-                    self.line(&id, RED, &format!("failed: {reason}"))?;
-                    self.failed.insert(id);
+                    self.failed.insert(id.clone());
+                    (id, RED, format!("failed: {reason}"))
                 }
                 Event::Merged { id, title, commit, unchecked } => {
-                    self.line(
-                        &id,
-                        GREEN,
-                        &commit.as_ref().map_or("delivered its result".into(), |commit| {
-                            format!("landed as {}", short(commit))
-                        }),
-                    )?;
-                    self.landed.push(Landed { id, title, commit, unchecked });
+                    let text = commit.as_ref().map(|commit| format!("landed as {}", short(commit)));
+                    self.landed.push(Landing { id: id.clone(), title, commit, unchecked, at });
+                    (id, GREEN, text.unwrap_or("delivered its result".into()))
                 }
-            }
+            };
+            self.line(&id, style, text.trim_end())?;
         }
         Ok(())
     }
@@ -162,9 +131,7 @@ impl Progress {
     fn agents_at_work(&self, index: &Index) -> String {
         let agent = |card: &Card| {
             let run = card.meta.runs.last();
-            let since = run
-                .and_then(|run| run.started_at)
-                .map(|started| ui::duration(format::now().duration_since(started)));
+            let since = run.and_then(|run| run.started_at).map(|started| ui::took(started, None));
             let provider = run.map(|run| run.provider.clone());
             vec![
                 (CYAN, format!("▸ {}", shorten(card.job(), 40))),
@@ -205,25 +172,10 @@ impl Progress {
             return ui::json(&report).map(|()| code.into());
         }
 
-        if !self.landed.is_empty() {
-            let line = |landed: &Landed| {
-                let note = if landed.unchecked { "unchecked: it had no checks" } else { "" };
-                let commit = landed.commit.as_deref().map_or("no commit", short);
-                vec![
-                    (GREEN, landed.id.clone()),
-                    (DIM, commit.into()),
-                    (PLAIN, landed.title.clone()),
-                    (YELLOW, note.into()),
-                ]
-            };
-            ui::say(format!(
-                "\n{}\n{}",
-                paint(BOLD, "Landed"),
-                ui::columns("  ", &Vec::from_iter(self.landed.iter().map(line)))
-            ))?;
-        }
-        let print =
-            |heading, style, rows: &[&Row]| section(heading, style, rows.iter().map(|&row| (row, None)));
+        status::landings("Landed", &self.landed, usize::MAX).map_or(Ok(()), ui::say)?;
+        let print = |heading, style, rows: &[&Row]| {
+            status::rows(heading, style, rows.iter().map(|&row| (row, None))).map_or(Ok(()), ui::say)
+        };
         print("Failed", RED, &failed)?;
         failed.first().map(|row| ui::say(advice_on_failure(row))).transpose()?;
         let (earlier, needs_user): (Vec<_>, _) =
@@ -235,7 +187,7 @@ impl Progress {
         if let Some(id) = running.first().map(|row| ui::typed(&row.job)) {
             ui::say(paint(DIM, &format!("  Agents go on in the background. `bop kill {id}` stops one.")))?;
         }
-        let took = ui::duration(format::now().duration_since(self.began));
+        let took = ui::took(self.began, None);
         let spent = if usage.runs == 0 {
             String::new()
         } else {
@@ -253,4 +205,16 @@ impl Progress {
         })?;
         Ok(code.into())
     }
+}
+
+/// What is said of a run that has ended. A failure has an event of its own.
+fn ending(run: &Run) -> Option<(Style, String)> {
+    let (stage, provider, reason) = (&run.stage, &run.provider, run.reason.as_deref().unwrap_or_default());
+    let took = run.started_at.map(|started| ui::took(started, run.ended_at)).unwrap_or_default();
+    Some(match run.outcome? {
+        Outcome::Success => (PLAIN, format!("{stage} done by {provider} in {took} {reason}")),
+        Outcome::RateLimited => (YELLOW, format!("{provider} cannot serve: {reason}")),
+        Outcome::Interrupted | Outcome::Died => (YELLOW, format!("{stage} was cut short: {reason}")),
+        _ => return None,
+    })
 }

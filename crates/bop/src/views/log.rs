@@ -39,10 +39,8 @@ impl Cursor {
                 logs::pieces(card, name).into_iter().map(move |piece| (card, name, piece))
             });
             for (card, name, piece) in pieces {
-                let offset = self
-                    .0
-                    .entry((card.id.clone(), piece.file_name().unwrap_or_default().into()))
-                    .or_default();
+                let file = (card.id.clone(), piece.file_name().unwrap_or_default().into());
+                let offset = self.0.entry(file).or_default();
                 let Some(file) = logs::open(&piece, *offset)? else {
                     if card.dir.is_dir() { continue } else { continue 'moved }
                 };

@@ -10,7 +10,8 @@ use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use crate::{overview, ui};
+use super::overview;
+use crate::ui;
 
 pub const RECENT_JOBS: usize = 40;
 
@@ -103,10 +104,7 @@ impl Lane {
         for card in cards {
             runs.extend(card.meta.runs.iter().chain(&card.meta.gate_runs).filter_map(|run| {
                 let kind = match run.stage.as_str() {
-                    _ if run
-                        .outcome
-                        .is_some_and(|outcome| ![Outcome::Success, Outcome::Unknown].contains(&outcome)) =>
-                    {
+                    _ if !matches!(run.outcome, None | Some(Outcome::Success | Outcome::Unknown)) => {
                         Kind::Failed
                     }
                     "implement" => Kind::Implement,
@@ -114,18 +112,13 @@ impl Lane {
                     "gate" => Kind::Gate,
                     _ => Kind::Other,
                 };
-                let (started, goes_on) =
-                    (run.started_at?, card.state == State::Running && run.outcome.is_none());
-                Some(Span::new(
-                    kind,
-                    run,
-                    started,
-                    run.ended_at.unwrap_or(if goes_on { now } else { started }),
-                ))
+                let goes_on = card.state == State::Running && run.outcome.is_none();
+                let ended = run.ended_at.or(goes_on.then_some(now)).or(run.started_at);
+                Some(Span::new(kind, run, run.started_at?, ended?))
             }));
         }
         runs.sort_by_key(|span| span.started_at);
-        let took = ui::duration(runs.last()?.ended_at.duration_since(runs[0].started_at));
+        let took = ui::took(runs.first()?.started_at, Some(runs.last()?.ended_at));
         let (mut spans, mut free) = (Vec::new(), cards[0].meta.created.unwrap_or(Timestamp::MAX));
         let wait = |from, to| (from < to).then(|| Span::new(Kind::Wait, &Run::default(), from, to));
         for run in runs {
@@ -133,13 +126,8 @@ impl Lane {
             spans.push(run);
         }
         spans.extend(wait(free, now).filter(|_| matches!(last.state, State::Pending | State::Done)));
-        Some(Self {
-            id: last.job().to_owned(),
-            glyph: last.meta.glyph.clone(),
-            state: last.state,
-            spans,
-            took,
-        })
+        let (id, glyph) = (last.job().to_owned(), last.meta.glyph.clone());
+        Some(Self { id, glyph, state: last.state, spans, took })
     }
 
     fn runs(&self) -> impl DoubleEndedIterator<Item = &Span> {

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::card::Card;
-use super::deal::Draft;
-use super::{State, job, trouble};
+use crate::board::card::Card;
+use crate::board::deal::Draft;
+use crate::board::{State, job, trouble};
 use crate::factory::Factory;
 use crate::format::meta::{Meta, StageStatus};
 use crate::format::{self, names, shorten};

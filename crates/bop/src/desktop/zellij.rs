@@ -3,7 +3,6 @@
 //! Every call has a time limit, as some of Zellij's actions never return while no client is attached.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 use std::{env, thread};
@@ -16,29 +15,20 @@ use bop_core::process;
 use serde::Deserialize;
 use tempfile::NamedTempFile;
 
-use crate::{App, ui};
+use super::run_within;
+use crate::{App, ui, variable};
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 const MAX_ASKED: usize = 10;
 
 pub fn check_installed() -> Result<()> {
-    which::which("zellij")
-        .map(drop)
-        .ok()
-        .context("zellij is not on PATH; install it, or watch with `bop logs -f`")
+    ensure!(which::which("zellij").is_ok(), "zellij is not on PATH; install it, or watch with `bop logs -f`");
+    Ok(())
 }
 
 /// Whether there is a terminal that a Zellij client could take over.
 pub fn can_attach(app: &App) -> bool {
     Session::current().is_none() && io::stdin().is_terminal() && io::stdout().is_terminal() && !app.json
-}
-
-fn zellij(args: &[&OsStr]) -> Result<String> {
-    let output = process::capture(process::command("zellij").args(args), &[], TIME_LIMIT)?;
-    let output =
-        output.with_context(|| format!("zellij gave no answer within {} s", TIME_LIMIT.as_secs()))?;
-    ensure!(output.status.success(), "zellij: {}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 /// A layout with one tab, which runs bop on the board.
@@ -71,7 +61,7 @@ pub struct Session(pub String);
 impl Session {
     /// The one that this process runs in.
     pub fn current() -> Option<Self> {
-        env::var("ZELLIJ_SESSION_NAME").ok().filter(|name| !name.is_empty()).map(Self)
+        variable("ZELLIJ_SESSION_NAME").map(Self)
     }
 
     /// Starts a session whose first tab runs bop with `args`. With `attach`, returns when the user leaves it.
@@ -89,16 +79,16 @@ impl Session {
                 process::describe(status)
             );
         } else {
-            let start =
-                ["attach", "--create-background", &name, "options", "--default-layout"].map(OsStr::new);
-            zellij(&[&start[..], &[layout.path().as_os_str()]].concat())?;
+            let mut zellij = process::command("zellij");
+            zellij.args(["attach", "--create-background", &name, "options", "--default-layout"]);
+            run_within(zellij.arg(layout.path()), TIME_LIMIT)?;
         }
         Ok(Self(name))
     }
 
     fn act(&self, action: &[&str]) -> Result<String> {
         let session = format!("--session={}", self.0);
-        zellij(&Vec::from_iter([session.as_str(), "action"].iter().chain(action).map(OsStr::new)))
+        run_within(process::command("zellij").args([&session, "action"]).args(action), TIME_LIMIT)
     }
 
     /// An action that prints something. While others act too, Zellij may end it before it has.
@@ -155,7 +145,7 @@ pub fn open_tabs(board: &Board) {
     let (Some(session), board) = (Session::current(), board.clone()) else { return };
     thread::spawn(move || {
         if let Err(error) = check_installed().and_then(|()| keep_tabs(&session, &board)) {
-            ui::complain("warning", &format!("running cards get no more Zellij tabs: {error:#}"));
+            ui::warn(format!("running cards get no more Zellij tabs: {error:#}"));
         }
     });
 }

@@ -27,6 +27,8 @@ const MAX_DATED: usize = 3000;
 /// For more cards than this, listing `merged/` once is quicker than looking for each id there.
 const MAX_LOOKED_UP: usize = 200;
 
+pub const UNCHECKED: &str = "unchecked: it had no checks";
+
 /// One card, as `list` and `status` print it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Row {
@@ -96,7 +98,7 @@ impl Row {
     }
 
     pub fn of_merged(card: &Card) -> Self {
-        Self::new(card, card.meta.unchecked.then(|| ("unchecked: it had no checks".into(), false)))
+        Self::new(card, card.meta.unchecked.then(|| (UNCHECKED.into(), false)))
     }
 }
 
@@ -113,14 +115,12 @@ pub fn rows<'a>(
     }
     // Opening the repository costs more than all the rest, and only cards that wait need it.
     let waits = cards.iter().any(|card| matches!(card.state, State::Pending | State::Done));
-    let factory = waits.then(|| Factory::open(board, machine));
-    let trouble =
-        factory.as_ref().and_then(|factory| factory.as_ref().err()).map(|error| format!("{error:#}"));
-    let factory = factory.and_then(Result::ok);
-    let mut planner = factory
-        .as_ref()
-        .map(|factory| Planner::new(factory, machine, index, &mut Today::new(board)))
-        .transpose()?;
+    let factory = waits.then(|| Factory::open(board, machine)).transpose();
+    let trouble = factory.as_ref().err().map(|error| format!("{error:#}"));
+    let factory = factory.unwrap_or_default();
+    let planner =
+        factory.as_ref().map(|factory| Planner::new(factory, machine, index, &mut Today::new(board)));
+    let mut planner = planner.transpose()?;
     let [dispatcher, merge_gate] = Service::ALL.map(|service| service.owner(board));
     let (dispatching, gating) = (dispatcher?.is_some(), merge_gate?.is_some());
     let turn = |on: bool, busy: &str, service: Service| match on {
@@ -208,26 +208,16 @@ pub fn merged_jobs(board: &Board, limit: usize) -> Result<Vec<Vec<Card>>> {
         known.extend(board.card_named(&landing.id, &[State::Merged])?);
     }
     let mut dated = Vec::new();
-    for dir in board.state_dirs(&[State::Merged])?.into_iter().filter(|_| known.len() < limit) {
-        let entries = disk::if_found(fs_err::read_dir(dir))?.into_iter().flatten();
-        for entry in entries.take(MAX_DATED.max(limit.saturating_mul(4))) {
-            let entry = entry?;
-            dated.extend(
-                disk::if_found(entry.metadata())?
-                    .map(|folder| folder.modified())
-                    .transpose()?
-                    .map(|age| Reverse((age, entry.path()))),
-            );
+    if known.len() < limit {
+        for dir in board.folders(&[State::Merged], MAX_DATED.max(limit.saturating_mul(4)))? {
+            dated.extend(dir.metadata().and_then(|folder| folder.modified()).map(|age| Reverse((age, dir))));
         }
     }
     dated.sort();
     let mut seen = HashSet::new();
     let cards = known.into_iter().chain(dated.iter().filter_map(|Reverse((_, dir))| Card::read(board, dir)));
-    cards
-        .filter(|card| seen.insert(card.job().to_owned()))
-        .take(limit)
-        .map(|card| job_of(board, card))
-        .collect()
+    let jobs = cards.filter(|card| seen.insert(card.job().to_owned()));
+    jobs.take(limit).map(|card| job_of(board, card)).collect()
 }
 
 /// All cards of `card`'s job, first to last.

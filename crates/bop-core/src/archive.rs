@@ -13,12 +13,12 @@ use anyhow::{Context, Result, bail, ensure};
 use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
-use super::card::Card;
-use super::deal::Draft;
-use super::{State, check_team, job};
+use crate::board::card::Card;
+use crate::board::deal::Draft;
+use crate::board::{State, check_team, job};
 use crate::disk::{self, Flock, MIB};
 use crate::factory::Factory;
-use crate::format::meta::{self, Meta, Outcome, StageStatus};
+use crate::format::meta::{self, Meta, Outcome};
 use crate::format::names;
 use crate::repo::git::{Git, Oid, branch_ref};
 
@@ -161,9 +161,8 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
     disk::entries(&area)?.iter().try_for_each(|abandoned| disk::remove(abandoned))?;
     let scratch = tempfile::tempdir_in(&area)?;
     // Where the card's own folder was left out, the archive's name stands in for it.
-    let root = scratch
-        .path()
-        .join(Path::new(archive.file_stem().unwrap_or_default()).file_name().unwrap_or("card".as_ref()));
+    let name = Path::new(archive.file_stem().unwrap_or_default()).file_name();
+    let root = scratch.path().join(name.unwrap_or("card".as_ref()));
     unpack(BufReader::new(fs_err::File::open(archive)?), disk::size(archive)?, &root)?;
     let mut found = one_job(find_cards(&root, &root)?)?;
     gather_checks(&mut found);
@@ -192,47 +191,28 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
 
     // Only this repository can say that the job has landed.
     let claimed = last.meta.landed_commit.as_ref();
-    let landed = claimed
-        .map(|_| repo.landing_of(&git, &job, None))
-        .transpose()?
-        .flatten()
-        .filter(|commit| Some(commit) == claimed);
+    let landing = claimed.map(|_| repo.landing_of(&git, &job, None)).transpose()?.flatten();
+    let landed = landing.filter(|commit| Some(commit) == claimed);
     let bundle = Some(last.dir.join(BUNDLE)).filter(|bundle| bundle.is_file() && landed.is_none());
     let head = bundle.map(|bundle| read_bundle(&git, &bundle, &repo.tip(&git)?)).transpose()?;
     let branch = free_branch(&git, &job, last.owns_branch() && last.has_branch(), head.as_deref())?;
 
     let mut drafts = Vec::new();
     for (at, card) in found.iter().enumerate().skip(present.len()) {
-        let mut meta = Meta {
-            id: Some(card.id.clone()),
+        let meta = Meta {
             job: (at > 0).then(|| job.clone()),
             parent: found[..at].last().map(|before| before.id.clone()),
             next: found.get(at + 1).map(|after| after.id.clone()),
             worktree_branch: Some(branch.clone()),
-            head_commit: card
-                .meta
-                .head_commit
-                .clone()
-                .filter(|_| head.is_some() && last.meta.landed_commit.is_none()),
+            head_commit: card.meta.head_commit.clone().filter(|_| head.is_some() && claimed.is_none()),
             landed_commit: landed.clone(),
-            quarantined: true,
-            approved_commit: None,
-            hold_reason: None,
-            gate_runs: Vec::new(),
-            next_undealt: false,
-            zellij_session: None,
-            zellij_pane: None,
-            ..card.meta.clone()
+            ..quarantined(card)
         };
-        meta.runs.iter_mut().for_each(|run| _ = run.outcome.get_or_insert(Outcome::Interrupted));
-        let state = match &meta {
+        let state = match job::state_for(&meta) {
             _ if landed.is_some() => State::Merged,
-            Meta { next: Some(_), .. } => State::Done,
-            Meta { failure_reason: Some(_), .. } => State::Failed,
-            meta if meta.status() == Some(StageStatus::Done) || last.meta.landed_commit.is_some() => {
-                State::Done
-            }
-            _ => State::Pending,
+            _ if meta.next.is_some() => State::Done,
+            State::Pending if claimed.is_some() => State::Done,
+            state => state,
         };
         NOT_COPIED.iter().try_for_each(|name| disk::remove(&card.dir.join(name)))?;
         let files = disk::entries(&card.dir)?
@@ -252,6 +232,23 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
     board.remember_config()?;
     present.extend(board.deal(drafts)?);
     Ok(Shipment { cards: present, head, left_out: Vec::new() })
+}
+
+/// A card's `meta.json` without what it says of approvals and live processes.
+fn quarantined(card: &Card) -> Meta {
+    let mut meta = Meta {
+        id: Some(card.id.clone()),
+        quarantined: true,
+        approved_commit: None,
+        hold_reason: None,
+        gate_runs: Vec::new(),
+        next_undealt: false,
+        zellij_session: None,
+        zellij_pane: None,
+        ..card.meta.clone()
+    };
+    meta.runs.iter_mut().for_each(|run| _ = run.outcome.get_or_insert(Outcome::Interrupted));
+    meta
 }
 
 /// Makes only plain files and folders, and none twice, so no entry can lead another elsewhere.
@@ -291,11 +288,8 @@ fn unpack(archive: impl Read + Seek, size: u64, into: &Path) -> Result<()> {
 fn find_cards(root: &Path, dir: &Path) -> Result<Vec<Card>> {
     let (path, name) = (dir.join("meta.json"), dir.file_name().unwrap_or_default().to_string_lossy());
     let Some(text) = disk::read_text(&path, meta::MAX_BYTES)? else {
-        return Ok(disk::entries(dir)?
-            .iter()
-            .map(|inner| find_cards(root, inner))
-            .collect::<Result<Vec<_>>>()?
-            .concat());
+        let inside = disk::entries(dir)?.into_iter().map(|inner| find_cards(root, &inner));
+        return Ok(inside.collect::<Result<Vec<_>>>()?.concat());
     };
     let meta = Meta::parse(&text).context(path.strip_prefix(root)?.display().to_string())?;
     let id = meta.id.clone().unwrap_or(names::id_of_folder(&name).unwrap_or(&name).to_owned());

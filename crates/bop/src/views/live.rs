@@ -65,11 +65,9 @@ impl Live {
             unfinished.extend((card.problem.is_some() || spec == Some(None)).then(|| card.dir.clone()));
         }
         let settings = ["config.toml", "providers.json"].map(|name| board.dir().join(name));
-        board
-            .state_dirs(&[State::Merged])?
-            .into_iter()
-            .chain(settings)
-            .for_each(|path| written(path).hash(&mut hasher));
+        for path in board.state_dirs(&[State::Merged])?.into_iter().chain(settings) {
+            written(path).hash(&mut hasher);
+        }
         for service in Service::ALL {
             service.owner(board)?.map(|owner| owner.pid).hash(&mut hasher);
         }
