@@ -8,12 +8,18 @@ use crate::board::{State, job, trouble};
 use crate::factory::Factory;
 use crate::format::meta::{Meta, StageStatus};
 use crate::format::{self, names, shorten};
-use crate::repo::git::{Git, Merge};
+use crate::repo::git::{Git, Merge, Oid};
 
 const MAX_MESSAGE_CHARS: usize = 10_000;
 
 /// Puts `branch`, at the commit that it is at now, before the gate. A card that it has already is used again.
-pub fn hand_in(factory: &Factory, branch: &str, message: Option<&str>, checks: &[String]) -> Result<Card> {
+/// Returns the card's id, and that commit.
+pub fn hand_in(
+    factory: &Factory,
+    branch: &str,
+    message: Option<&str>,
+    checks: &[String],
+) -> Result<(String, Oid)> {
     let (board, repo, git) = (&factory.board, &factory.repo, factory.repo.git());
     ensure!(branch != repo.target, "{branch} is the target itself; name the branch that has your work");
     let head = names::is_branch(branch).then(|| git.branch(branch)).transpose()?.flatten();
@@ -63,7 +69,7 @@ pub fn hand_in(factory: &Factory, branch: &str, message: Option<&str>, checks: &
         if card.state == State::Failed {
             job::retry(board, &mut card)?;
         }
-        return Ok(card.clone());
+        return Ok((card.id.clone(), head));
     }
     let mut meta = Meta {
         id: Some(board.free_id(&names::slug(&format!("land {branch}")))?),
@@ -75,7 +81,7 @@ pub fn hand_in(factory: &Factory, branch: &str, message: Option<&str>, checks: &
     fill(&mut meta);
     let mut draft = Draft::of(meta, "{}", Vec::new());
     draft.state = State::Done;
-    Ok(board.deal_checked(vec![draft])?.remove(0))
+    Ok((board.deal_checked(vec![draft])?.remove(0).id, head))
 }
 
 /// The card from an earlier try. A job's branch may be landed by hand only once the job has failed.

@@ -54,11 +54,21 @@ impl Args {
         );
         let factory = app.factory()?;
         let (board, target) = (&factory.board, &factory.repo.target);
-        let id = by_hand::hand_in(&factory, &self.branch, self.message.as_deref(), &self.check)?.id;
-        if !app.json {
-            ui::say(ui::clean(&format!("Testing {} on top of {target}, as the card {id}.", self.branch)))?;
-        }
-        let card = see_through(board, &id)?;
+        let (id, card) = loop {
+            let (id, head) = by_hand::hand_in(&factory, &self.branch, self.message.as_deref(), &self.check)?;
+            if !app.json {
+                ui::say(ui::clean(&format!(
+                    "Testing {} on top of {target}, as the card {id}.",
+                    self.branch
+                )))?;
+            }
+            let card = see_through(board, &id)?;
+            // The card may have been about to merge already, for an earlier commit of the branch.
+            let tested = card.meta.gate_runs.last().and_then(|turn| turn.start_commit.as_ref());
+            if card.state != State::Merged || tested.is_none_or(|tested| *tested == head) {
+                break (id, card);
+            }
+        };
         let (reason, typed) = (verdict(board, &card), ui::typed(&self.branch));
         let (code, style, text) = match (card.state, &card.meta.landed_commit, &reason) {
             (State::Merged, commit, _) => {

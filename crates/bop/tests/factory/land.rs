@@ -111,3 +111,18 @@ fn land_can_be_killed_at_every_step() {
     };
     assert!((0..).take_while(crashes_at).count() > 20);
 }
+
+#[test]
+fn a_landing_that_was_cut_short_is_not_taken_for_that_of_a_later_commit() {
+    let crashes_at = |step: &usize| {
+        let world = World::new();
+        work_on(&world, "mine", "a", "a");
+        let crash = format!("crash={step}*off->return");
+        let ran = world.spawn(world.command(BOP).args(["land", "mine"]).env("FAILPOINTS", crash)).finish();
+        world.sh("git worktree add -q ../mine mine; cd ../mine; echo b > b; git add b; git commit -qm More");
+        world.ok(&["land", "mine"]);
+        assert_eq!(world.git(&["ls-tree", "--name-only", "main"]), "README.md\na\nb", "{step}");
+        ran.status.code().is_none()
+    };
+    assert!((0..).take_while(crashes_at).count() > 10);
+}
