@@ -217,9 +217,8 @@ impl Runner<'_> {
                 ending.commit = commit;
                 if let Some(commit) = &ending.commit {
                     ending.changed = self.git.tree_of(commit)? != self.git.tree_of(&target_tip)?;
-                    for file in self.card.meta.conflicts.iter().filter(|file| !file.contains('\n')) {
-                        let [before, after] =
-                            [&start, commit].map(|commit| self.git.lookup(&format!("{commit}:{file}")));
+                    for file in &self.card.meta.conflicts {
+                        let [before, after] = [&start, commit].map(|commit| self.git.entry(commit, file));
                         ending.resolved.extend((before? != after?).then(|| file.clone()));
                     }
                 }

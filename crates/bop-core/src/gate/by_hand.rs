@@ -35,7 +35,7 @@ pub fn hand_in(
     );
     // To git, such a commit is an ordinary one with a folder for each side.
     ensure!(
-        git.lookup(&format!("{head}:.jjconflict-side-0"))?.is_none(),
+        git.entry(&head, ".jjconflict-side-0")?.is_none(),
         "{branch} has conflicts; `jj resolve` settles them"
     );
 

@@ -191,7 +191,7 @@ fn adds_conflict_markers(git: &Git, change: &Change) -> Result<bool> {
     let markers = |oid: &Option<Oid>| -> Result<Vec<usize>> {
         let content = oid
             .as_ref()
-            .map(|oid| git.read(oid, MAX_SCANNED_BYTES))
+            .map(|oid| git.objects()?.read(oid, MAX_SCANNED_BYTES))
             .transpose()?
             .flatten()
             .unwrap_or_default();

@@ -1,18 +1,18 @@
-//! The one place that talks to git.
+//! The one place that starts git.
 
-use std::cell::RefCell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{ChildStdout, Command, Output, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::process::{self, Helper};
+use super::objects::Objects;
+use crate::process;
 
 /// `merge-tree --write-tree` came with this release.
 pub const MIN_VERSION: (u32, u32) = (2, 38);
@@ -21,9 +21,6 @@ pub const MIN_VERSION: (u32, u32) = (2, 38);
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 /// A signer that takes longer is waiting for a passphrase or a touch that nobody will give.
 const SIGNING_LIMIT: Duration = Duration::from_secs(20);
-
-/// More commits than an agent mostly makes in a run.
-const NEAR_COMMITS: usize = 8;
 
 /// Variables with which a caller, such as a git hook, would point git at another repository.
 pub const LOCATION_VARIABLES: [&str; 9] = [
@@ -58,8 +55,6 @@ pub struct Change {
     pub becomes_submodule: bool,
 }
 
-type Reader = (Helper, BufReader<ChildStdout>);
-
 /// git, aimed at one repository and one working tree.
 #[derive(Clone)]
 pub struct Git {
@@ -67,9 +62,9 @@ pub struct Git {
     git_dir: Option<PathBuf>,
     index: Option<PathBuf>,
     settings: Vec<String>,
-    /// One `cat-file` answers every look-up, as a process for each would cost more than the rest of a run.
-    /// Clones share it.
-    reader: Rc<RefCell<Option<Reader>>>,
+    /// Clones share these.
+    objects: Rc<OnceCell<Objects>>,
+    people: Rc<Cell<Option<(Instant, String)>>>,
 }
 
 impl Git {
@@ -80,7 +75,8 @@ impl Git {
             git_dir: None,
             index: None,
             settings: Vec::new(),
-            reader: Rc::default(),
+            objects: Rc::default(),
+            people: Rc::default(),
         }
     }
 
@@ -162,84 +158,52 @@ impl Git {
         if paths.is_empty() { Ok(Vec::new()) } else { self.feed(args, &input) }
     }
 
-    /// Asks `cat-file` about an object. Returns its name, its size and, for `contents`, its bytes.
-    fn ask(&self, question: &str, revision: &str) -> Result<Option<(Oid, u64, Vec<u8>)>> {
-        ensure!(!revision.contains('\n'), "{revision:?} is not a revision");
-        let mut reader = self.reader.borrow_mut();
-        if reader.is_none() {
-            let mut git = self.command(&["cat-file", "--batch-command"]);
-            // It may outlast a workspace.
-            git.current_dir(self.git_dir.as_ref().unwrap_or(&self.tree));
-            // A partial clone would otherwise wait on the network, with no time limit.
-            git.env("GIT_NO_LAZY_FETCH", "1")
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::null());
-            let mut helper = Helper::spawn(&mut git)?;
-            let answers = BufReader::new(helper.0.stdout.take().expect("it is piped"));
-            *reader = Some((helper, answers));
+    pub fn objects(&self) -> Result<&Objects> {
+        if let Some(objects) = self.objects.get() {
+            return Ok(objects);
         }
-        let (helper, answers) = reader.as_mut().expect("it was just started");
-        let mut line = String::new();
-        let asked = helper
-            .0
-            .stdin
-            .as_ref()
-            .expect("it is piped")
-            .write_all(format!("{question} {revision}\n").as_bytes());
-        if !matches!(asked.and_then(|()| answers.read_line(&mut line)), Ok(1..)) {
-            *reader = None;
-            bail!("git cannot read {revision} in {}", self.tree.display());
-        }
-        let [oid, _kind, size] = line.split_whitespace().collect::<Vec<_>>()[..] else { return Ok(None) };
-        let Ok(size) = size.parse() else { return Ok(None) };
-        let mut bytes = Vec::new();
-        if question == "contents" {
-            answers.take(size + 1).read_to_end(&mut bytes)?;
-            bytes.pop();
-        }
-        Ok(Some((oid.to_owned(), size, bytes)))
+        let objects = Objects::open(self.git_dir.as_ref().context("the repository is not known")?)?;
+        Ok(self.objects.get_or_init(|| objects))
     }
 
+    /// The object that a revision names, if it is there.
     pub fn lookup(&self, revision: &str) -> Result<Option<Oid>> {
-        Ok(self.ask("info", revision)?.map(|(oid, ..)| oid))
+        if self.objects()?.has(revision) {
+            return Ok(Some(revision.to_ascii_lowercase()));
+        }
+        let wanted = format!("{revision}^{{object}}");
+        let output = self.attempt(&["rev-parse", "--verify", "--quiet", "--end-of-options", &wanted], &[])?;
+        Ok(output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim_end().to_owned()))
     }
 
     pub fn branch(&self, name: &str) -> Result<Option<Oid>> {
-        self.lookup(&branch_ref(name))
+        let (objects, name) = (self.objects()?, branch_ref(name));
+        if objects.has_reftable() { self.lookup(&name) } else { objects.follow(&name) }
     }
 
     pub fn tree_of(&self, commit: &str) -> Result<Oid> {
-        self.lookup(&format!("{commit}^{{tree}}"))?.with_context(|| format!("the commit {commit} is missing"))
+        self.objects()?.tree_of(commit)
     }
 
-    /// An object's bytes, unless it is missing or larger than `limit`.
-    pub fn read(&self, revision: &str, limit: u64) -> Result<Option<Vec<u8>>> {
-        if self.ask("info", revision)?.is_none_or(|(_, size, _)| size > limit) {
-            return Ok(None);
-        }
-        Ok(self.ask("contents", revision)?.map(|(.., bytes)| bytes))
+    pub fn entry(&self, commit: &str, path: impl AsRef<Path>) -> Result<Option<Oid>> {
+        self.objects()?.entry(commit, path)
+    }
+
+    pub fn changes(&self, old: &str, new: &str) -> Result<Vec<Change>> {
+        self.objects()?.changes(old, new)
     }
 
     /// Whether `commit` is `ancestor` or comes after it.
     pub fn contains(&self, commit: &str, ancestor: &str) -> Result<bool> {
-        Ok(self.follows_closely(commit, ancestor)?
-            || self.merge_base(&["--is-ancestor", ancestor, commit])?)
+        match self.objects()?.fork(commit, ancestor)? {
+            Some(fork) => Ok(fork == ancestor),
+            None => self.merge_base(&["--is-ancestor", ancestor, commit]),
+        }
     }
 
     /// Whether two commits have any history in common.
     pub fn are_related(&self, commit: &str, other: &str) -> Result<bool> {
-        Ok(self.follows_closely(commit, other)? || self.merge_base(&[commit, other])?)
-    }
-
-    /// Settles the usual case without a process.
-    fn follows_closely(&self, commit: &str, ancestor: &str) -> Result<bool> {
-        let mut at = Some(commit.to_owned());
-        for _ in 0..NEAR_COMMITS {
-            let Some(commit) = at.as_ref().filter(|&commit| commit != ancestor) else { break };
-            at = self.lookup(&format!("{commit}^"))?;
-        }
-        Ok(at.as_deref() == Some(ancestor))
+        Ok(self.objects()?.fork(commit, other)?.is_some() || self.merge_base(&[commit, other])?)
     }
 
     fn merge_base(&self, args: &[&str]) -> Result<bool> {
@@ -249,8 +213,8 @@ impl Git {
 
     /// Merges two commits without touching a working tree.
     pub fn merge(&self, ours: &str, theirs: &str) -> Result<Merge> {
-        if self.lookup(&format!("{theirs}^"))?.as_deref() == Some(ours) {
-            return self.tree_of(theirs).map(Merge::Clean);
+        if let Some(tree) = self.objects()?.merge_apart(ours, theirs)? {
+            return Ok(Merge::Clean(tree));
         }
         let output = self.attempt(
             &["merge-tree", "--write-tree", "-z", "--name-only", "--no-messages", ours, theirs],
@@ -264,37 +228,34 @@ impl Git {
         Ok(if conflicted { Merge::Conflicted(tree, fields.collect()) } else { Merge::Clean(tree) })
     }
 
-    pub fn changes(&self, old: &str, new: &str) -> Result<Vec<Change>> {
+    pub fn commit(&self, tree: &str, parents: &[&str], message: &str, sign: bool) -> Result<Oid> {
+        if !sign {
+            return self.objects()?.write_commit(tree, parents, &self.people()?, message);
+        }
+        let mut args = vec!["commit-tree", "--gpg-sign"];
+        args.extend(parents.iter().flat_map(|&parent| ["-p", parent]).chain([tree]));
+        let output = process::capture(&mut self.command(&args), message.as_bytes(), SIGNING_LIMIT)?;
         let printed =
-            self.feed(&["diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new], &[])?;
-        let fields: Vec<_> = fields(&printed).collect();
-        let change = |pair: &[&[u8]]| {
-            let header = String::from_utf8_lossy(pair[0]);
-            let [old_mode, new_mode, old, new, _] = header.split(' ').collect::<Vec<_>>()[..] else {
-                bail!("git diff-tree printed {header:?}")
-            };
-            let present = |oid: &str| oid.contains(|digit| digit != '0').then(|| oid.to_owned());
-            let is_submodule = [old_mode, new_mode].iter().any(|mode| mode.ends_with("160000"));
-            Ok(Change {
-                path: path(pair[1]),
-                old: present(old),
-                new: present(new),
-                is_submodule,
-                becomes_submodule: new_mode == "160000",
-            })
-        };
-        fields.chunks_exact(2).map(change).collect()
+            output.with_context(|| format!("git gave no answer within {} s", SIGNING_LIMIT.as_secs()));
+        let printed = printed.and_then(|output| succeeded("commit-tree".as_ref(), output));
+        Ok(String::from_utf8(printed.context("signing the commit failed")?)?.trim_end().to_owned())
     }
 
-    pub fn commit(&self, tree: &str, parents: &[&str], message: &str, sign: bool) -> Result<Oid> {
-        let mut args = vec!["commit-tree", if sign { "--gpg-sign" } else { "--no-gpg-sign" }];
-        args.extend(parents.iter().flat_map(|&parent| ["-p", parent]).chain([tree]));
-        let limit = if sign { SIGNING_LIMIT } else { TIME_LIMIT };
-        let output = process::capture(&mut self.command(&args), message.as_bytes(), limit)?;
-        let printed = output.with_context(|| format!("git gave no answer within {} s", limit.as_secs()));
-        let printed = printed.and_then(|output| succeeded("commit-tree".as_ref(), output));
-        let printed = if sign { printed.context("signing the commit failed")? } else { printed? };
-        Ok(String::from_utf8(printed)?.trim_end().to_owned())
+    /// The lines of a commit that git would make now, which name its author and its committer with the time.
+    fn people(&self) -> Result<String> {
+        let (asked, people) = match self.people.take().filter(|(asked, _)| asked.elapsed().as_secs() < 1) {
+            Some(known) => known,
+            None => {
+                // The settings come first in this list.
+                let listed = self.run(&["var", "-l"])?;
+                let [author, committer] = ["GIT_AUTHOR_IDENT=", "GIT_COMMITTER_IDENT="]
+                    .map(|name| listed.lines().rev().find_map(|line| line.strip_prefix(name)));
+                let (author, committer) = author.zip(committer).context("git does not say who commits")?;
+                (Instant::now(), format!("author {author}\ncommitter {committer}\n"))
+            }
+        };
+        self.people.set(Some((asked, people.clone())));
+        Ok(people)
     }
 
     /// Moves a ref, provided that it is at `old`. `None` means that it must not exist.
@@ -318,36 +279,6 @@ impl Git {
         let output =
             process::collect(process::spawn(command.stderr(Stdio::piped()))?, input.as_bytes(), TIME_LIMIT)?;
         succeeded(name.as_ref(), output.with_context(|| format!("git {name} took too long"))?).map(drop)
-    }
-
-    /// Copies what `tips` need from `source`, apart from what `known` commits hold. git checks each object.
-    pub fn import(&self, source: &Git, tips: &[&str], known: &[&str]) -> Result<()> {
-        let revisions =
-            tips.iter().map(|tip| format!("{tip}\n")).chain(known.iter().map(|known| format!("^{known}\n")));
-        let mut pack = source.command(&[
-            "pack-objects",
-            "--revs",
-            "--stdout",
-            "--local",
-            "--window=0",
-            "--threads=1",
-            "-q",
-        ]);
-        let mut packer =
-            process::spawn(pack.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
-        let mut unpack = self.command(&["unpack-objects", "-q"]);
-        let unpacker =
-            process::spawn(unpack.stdin(packer.stdout.take().expect("it is piped")).stderr(Stdio::piped()));
-        // Otherwise this process would hold the pipe open, and the packer would never learn of a failure.
-        drop(unpack);
-        let packed = process::collect(packer, revisions.collect::<String>().as_bytes(), TIME_LIMIT)?;
-        let unpacked = process::collect(unpacker?, &[], TIME_LIMIT)?;
-        let outputs = packed.zip(unpacked).context("copying the agent's commits took too long")?;
-        let unpacked = succeeded("unpack-objects".as_ref(), outputs.1);
-        match succeeded("pack-objects".as_ref(), outputs.0) {
-            Err(error) => Err(unpacked.err().into_iter().fold(error, |error, also| error.context(also))),
-            Ok(_) => unpacked.map(drop),
-        }
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod checkout;
 pub mod git;
 mod jj;
+pub mod objects;
 
 use std::collections::BTreeMap;
 use std::env;

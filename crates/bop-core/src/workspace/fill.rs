@@ -23,7 +23,7 @@ impl Workspace<'_> {
         self.contents =
             Contents { commit: commit.into(), target_tip: target_tip.into(), keep, ..Contents::default() };
         for name in self.contents.keep.iter().map(|name| name.trim_start_matches('/')) {
-            if git.lookup(&format!("{commit}:{name}"))?.is_none() {
+            if git.entry(commit, name)?.is_none() {
                 self.contents.kept.push(format!("/{name}"));
             }
         }
@@ -87,7 +87,7 @@ pub fn submodules(
     commit: &str,
 ) -> Result<Vec<(PathBuf, Option<Submodule>)>> {
     let mut found = Vec::new();
-    if git.lookup(&format!("{commit}:.gitmodules"))?.is_none() {
+    if git.entry(commit, ".gitmodules")?.is_none() {
         return Ok(found);
     }
     for entry in git::fields(&git.feed(&["ls-tree", "-r", "-z", commit], &[])?) {
@@ -110,9 +110,10 @@ pub fn submodules(
             )
         };
         ensure!(source.join(".git").exists(), advice());
-        let git = Git::discover(&source);
+        let git_dir =
+            Git::discover(&source).run(&["rev-parse", "--path-format=absolute", "--git-common-dir"])?;
+        let (git, git_dir) = (Git::at(git_dir.as_ref(), &source), git_dir.into());
         git.lookup(&commit)?.with_context(advice)?;
-        let git_dir = git.run(&["rev-parse", "--path-format=absolute", "--git-common-dir"])?.into();
         let inner = submodules(repo, &git, &path, &commit)?;
         found.push((path.clone(), Some(Submodule { path, git_dir, commit })));
         found.extend(inner);
@@ -132,10 +133,7 @@ pub fn included_files(factory: &Factory, git: &Git, commit: &str) -> Result<Vec<
     let checkout = if repo.at.jj { repo.git() } else { Git::discover(&repo.at.root) };
     for file in checkout.paths(&args)? {
         let place = repo.at.root.join(&file);
-        if place.is_file()
-            && !place.starts_with(factory.board.dir())
-            && git.lookup(&format!("{commit}:{}", file.display()))?.is_none()
-        {
+        if place.is_file() && !place.starts_with(factory.board.dir()) && git.entry(commit, &file)?.is_none() {
             files.push(file);
         }
     }

@@ -142,10 +142,12 @@ impl Mirror {
     pub fn write_git_dir(&self, seed: &Seed) -> Result<()> {
         let dir = self.tree.join(".git");
         disk::remove(&dir)?;
-        ["objects/info", "refs", "info"]
-            .iter()
-            .try_for_each(|folder| fs_err::create_dir_all(dir.join(folder)))?;
-        self.write_settings(seed.commit)?;
+        ["objects/info", "refs"].iter().try_for_each(|folder| fs_err::create_dir_all(dir.join(folder)))?;
+        let format = match seed.commit.len() {
+            64 => "repositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256",
+            _ => "repositoryformatversion = 0",
+        };
+        fs_err::write(dir.join("config"), format!("[core]\n\t{format}\n{}", self.settings))?;
         let head = seed.branch.map_or(seed.commit.to_owned(), |branch| format!("ref: refs/heads/{branch}"));
         fs_err::write(dir.join("HEAD"), head + "\n")?;
         let branches: String =
@@ -160,16 +162,6 @@ impl Mirror {
         // git trusts an entry only if it is older than the index, so the copy must not look newer.
         let written = fs_err::metadata(&self.index)?.modified()?;
         Ok(fs_err::File::open(dir.join("index"))?.set_modified(written)?)
-    }
-
-    fn write_settings(&self, commit: &str) -> Result<()> {
-        let format = match commit.len() {
-            64 => "repositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256",
-            _ => "repositoryformatversion = 0",
-        };
-        let path = self.tree.join(".git/config");
-        disk::remove(&path)?;
-        Ok(fs_err::write(path, format!("[core]\n\t{format}\n{}", self.settings))?)
     }
 
     /// Keeps the agent's own `git add` off what bop and set-up have put here.
@@ -213,24 +205,18 @@ impl Mirror {
             return Ok(Default::default());
         }
         let dir = self.tree.join(".git");
-        self.write_settings(known[0])?;
-        ["commondir", "config.worktree"].iter().try_for_each(|name| disk::remove(&dir.join(name)))?;
-        let theirs = Git::at(&dir, &self.tree);
-        // Before a branch's first commit there is no `HEAD`, and the list ends where that is asked for.
-        let listed = theirs.run(&["rev-parse", "--revs-only", "--branches", "--not", "HEAD"])?;
-        let (branches, head) =
-            listed.split_once('^').map_or((&*listed, None), |(all, head)| (all, Some(head)));
+        sweep::keep_plain_files(&dir)?;
+        let ours = self.git.objects()?;
+        let theirs = ours.beside(&dir)?;
+        // Before a branch's first commit there is no `HEAD`.
+        let head = theirs.follow("HEAD")?;
         // Only its log has all of the stash. Each line starts with the old commit and the new.
         let stashes = disk::read_tail(&dir.join("logs/refs/stash"), 0, MIB)?.unwrap_or_default();
-        let stashes = stashes.lines().filter_map(|line| line.split(' ').nth(1));
-        let new: BTreeSet<_> =
-            branches.lines().chain(stashes).chain(head).filter(|tip| !known.contains(tip)).collect();
-        if !new.is_empty() {
-            // The agent may have started a repository of its own, which knows nothing of ours.
-            let borrows = dir.join("objects/info/alternates").exists();
-            self.git.import(&theirs, &Vec::from_iter(new.clone()), if borrows { known } else { &[] })?;
-        }
-        Ok((head.map(String::from), new.into_iter().map(String::from).collect()))
+        let stashes = stashes.lines().filter_map(|line| line.split(' ').nth(1)).map(String::from);
+        let tips = theirs.branch_tips()?.into_iter().chain(stashes).chain(head.clone());
+        let new = BTreeSet::from_iter(tips.filter(|tip| !known.contains(&tip.as_str())));
+        new.iter().try_for_each(|tip| ours.import(&theirs, tip))?;
+        Ok((head, new))
     }
 
     /// Commits the checkout as it is, on top of whatever the agent committed. `known` starts with the commit

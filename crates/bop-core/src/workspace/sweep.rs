@@ -141,6 +141,20 @@ pub fn backdate(tree: &Path, index_path: &Path, commit: &str) -> Result<()> {
     disk::write(index_path, bytes, Durability::Volatile)
 }
 
+/// Removes the links and pipes below a folder, so that reading it neither leads elsewhere nor blocks.
+pub fn keep_plain_files(folder: &Path) -> Result<()> {
+    grant(folder, 0o700)?;
+    for entry in fs_err::read_dir(folder)? {
+        let entry = entry?;
+        match entry.file_type()? {
+            kind if kind.is_dir() => keep_plain_files(&entry.path())?,
+            kind if kind.is_file() => {}
+            _ => disk::remove(&entry.path())?,
+        }
+    }
+    Ok(())
+}
+
 /// Adds permission `bits` to a file or folder that lacks them.
 pub fn grant(path: &Path, bits: u32) -> Result<()> {
     let metadata = fs_err::symlink_metadata(path)?;

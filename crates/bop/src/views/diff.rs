@@ -1,6 +1,6 @@
 //! What a job would land on the target as it is now, or what it did land.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bop_core::board::job;
 use bop_core::factory::Factory;
 use bop_core::repo::git::{Merge, Oid};
@@ -25,7 +25,13 @@ impl Diff {
         let tip = factory.repo.tip(&git)?;
         let head = git.branch(&card.branch())?.filter(|_| card.has_branch());
         let (old, new, conflicts) = match (&card.meta.landed_commit, &head) {
-            (Some(commit), _) => (format!("{commit}^"), commit.clone(), Vec::new()),
+            (Some(commit), _) => {
+                let [old, new] = [format!("{commit}^"), commit.clone()].map(|revision| git.lookup(&revision));
+                let (old, new) = old?
+                    .zip(new?)
+                    .with_context(|| format!("its commit {commit} is not in this repository"))?;
+                (old, new, Vec::new())
+            }
             (None, None) => (tip.clone(), tip, Vec::new()),
             (None, Some(head)) => match git.merge(&tip, head)? {
                 Merge::Clean(tree) => (tip, tree, Vec::new()),

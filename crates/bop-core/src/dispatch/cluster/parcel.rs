@@ -130,7 +130,12 @@ impl Order {
         slot: usize,
     ) -> Result<Self> {
         let (git, start) = (factory.repo.git(), &route.start);
-        let attributes = git.read(&format!("{start}:.gitattributes"), MIB)?.unwrap_or_default();
+        let attributes = git
+            .entry(start, ".gitattributes")?
+            .map(|it| git.objects()?.read(&it, MIB))
+            .transpose()?
+            .flatten()
+            .unwrap_or_default();
         ensure!(
             !String::from_utf8_lossy(&attributes).contains("filter=lfs"),
             "the repository uses Git LFS, whose files do not travel to a pod; use the local executor"

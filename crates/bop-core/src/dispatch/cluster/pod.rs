@@ -93,8 +93,8 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
 
     // An adapter that the repository holds comes from the target, so that no agent can rewrite its own reviewer.
     let command = order.settings.providers.providers.values().find_map(|entry| entry.command.as_ref());
-    if let Some(command) = command.and_then(|command| command.strip_prefix(".").unwrap_or(command).to_str())
-        && git.lookup(&format!("{}:{command}", route.target_tip))?.is_some()
+    if let Some(command) = command
+        && git.entry(&route.target_tip, command)?.is_some()
     {
         git.run(&["read-tree", "--reset", "-u", &route.target_tip])?;
     }

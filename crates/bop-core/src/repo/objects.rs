@@ -1,0 +1,365 @@
+//! git's objects and refs, read and written in this process.
+//!
+//! A card needs about thirty small answers from the repository, and a git process for each would cost more than all
+//! the rest of its run. Whatever takes judgement, such as merging a file's lines or moving a ref, is left to git.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs::Permissions;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use flate2::Compression;
+use flate2::write::ZlibEncoder;
+use gix_index::hash::{Kind as Hash, ObjectId};
+use gix_object::bstr::BString;
+use gix_object::tree::{Entry, EntryKind};
+use gix_object::{Exists, Find, FindExt, FindHeader, Kind, ObjectRef, Tree, WriteTo};
+use gix_ref::{FullName, Target};
+
+use super::git::{self, Change, Oid};
+use crate::process;
+
+/// Longer histories are left to git, which has a commit graph.
+const NEAR_COMMITS: usize = 256;
+/// As many symbolic refs in a row as git follows.
+const MAX_SYMREFS: usize = 5;
+
+type Entries = BTreeMap<BString, (EntryKind, ObjectId)>;
+
+pub struct Objects {
+    git_dir: PathBuf,
+    hash: Hash,
+    store: gix_odb::Handle,
+}
+
+fn parse(oid: &str) -> Result<ObjectId> {
+    oid.parse().ok().with_context(|| format!("{oid:?} names no object"))
+}
+
+impl Objects {
+    pub fn open(git_dir: &Path) -> Result<Self> {
+        // git reads this setting from no other file.
+        let config = String::from_utf8_lossy(&fs_err::read(git_dir.join("config"))?).to_lowercase();
+        let is_sha256 = config.lines().any(|line| line.replace([' ', '\t'], "") == "objectformat=sha256");
+        Self::with_hash(git_dir, if is_sha256 { Hash::Sha256 } else { Hash::Sha1 })
+    }
+
+    /// Another repository of the same kind. Its settings are not read.
+    pub fn beside(&self, git_dir: &Path) -> Result<Self> {
+        Self::with_hash(git_dir, self.hash)
+    }
+
+    fn with_hash(git_dir: &Path, hash: Hash) -> Result<Self> {
+        let store = gix_odb::at(git_dir.join("objects"), hash)
+            .with_context(|| format!("cannot read the objects in {}", git_dir.display()))?;
+        Ok(Self { git_dir: git_dir.to_owned(), hash, store })
+    }
+
+    fn refs(&self) -> gix_ref::file::Store {
+        gix_ref::file::Store::at(self.git_dir.clone(), self.hash)
+    }
+
+    /// Only git can read these.
+    pub fn has_reftable(&self) -> bool {
+        self.git_dir.join("reftable").is_dir()
+    }
+
+    /// Where the ref with this full name leads.
+    pub fn follow(&self, name: &str) -> Result<Option<Oid>> {
+        let (refs, mut name) = (self.refs(), FullName::try_from(name).ok());
+        for _ in 0..MAX_SYMREFS {
+            let Some(wanted) = name.take() else { break };
+            // In git's order, which finds a ref while it is being packed.
+            let found = match refs.try_find_loose(&wanted)?.filter(|found| found.name == wanted) {
+                Some(loose) => Some(loose.target),
+                None => {
+                    refs.try_find(&wanted)?.filter(|found| found.name == wanted).map(|found| found.target)
+                }
+            };
+            match found {
+                Some(Target::Object(oid)) => return Ok(Some(oid.to_string())),
+                Some(Target::Symbolic(next)) => name = Some(next),
+                None => {}
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn branch_tips(&self) -> Result<Vec<Oid>> {
+        let mut tips = Vec::new();
+        for branch in self.refs().iter()?.prefixed("refs/heads/".try_into()?)? {
+            tips.extend(branch?.target.try_id().map(|tip| tip.to_string()));
+        }
+        Ok(tips)
+    }
+
+    pub fn has(&self, oid: &str) -> bool {
+        parse(oid).is_ok_and(|oid| oid.kind() == self.hash && self.store.exists(&oid))
+    }
+
+    /// A commit's tree and parents.
+    fn commit(&self, oid: ObjectId) -> Result<(ObjectId, Vec<ObjectId>)> {
+        let mut bytes = Vec::new();
+        let mut commit = self
+            .store
+            .find_commit_iter(&oid, &mut bytes)
+            .with_context(|| format!("the commit {oid} is missing"))?;
+        Ok((commit.tree_id()?, commit.parent_ids().collect()))
+    }
+
+    /// The tree of a commit, or a tree itself.
+    fn tree(&self, oid: &str) -> Result<ObjectId> {
+        let oid = parse(oid)?;
+        match self.store.try_header(&oid)? {
+            Some(header) if header.kind == Kind::Tree => Ok(oid),
+            _ => Ok(self.commit(oid)?.0),
+        }
+    }
+
+    pub fn tree_of(&self, commit: &str) -> Result<Oid> {
+        self.tree(commit).map(|tree| tree.to_string())
+    }
+
+    fn entries(&self, tree: Option<ObjectId>) -> Result<Entries> {
+        let (Some(tree), mut bytes) = (tree, Vec::new()) else { return Ok(Entries::new()) };
+        if !self.store.exists(&tree) {
+            // In a partial clone, asking git for an object fetches it.
+            git::Git::at(&self.git_dir, &self.git_dir)
+                .attempt(&["cat-file", "-e", &tree.to_string()], &[])?;
+        }
+        let entries = self.store.find_tree(&tree, &mut bytes)?.entries;
+        Ok(entries
+            .iter()
+            .map(|entry| (entry.filename.into(), (entry.mode.kind(), entry.oid.into())))
+            .collect())
+    }
+
+    /// What `commit` has at `path`.
+    pub fn entry(&self, commit: &str, path: impl AsRef<Path>) -> Result<Option<Oid>> {
+        let mut at = Some((EntryKind::Tree, self.tree(commit)?));
+        for name in path.as_ref().iter().filter(|&name| name != ".") {
+            at = self.entries(subtree(at))?.get(name.as_bytes()).copied();
+        }
+        Ok(at.map(|(_, oid)| oid.to_string()))
+    }
+
+    /// An object's bytes, unless it is missing or larger than `limit`.
+    pub fn read(&self, oid: &str, limit: u64) -> Result<Option<Vec<u8>>> {
+        let (oid, mut bytes) = (parse(oid)?, Vec::new());
+        if self.store.try_header(&oid)?.is_none_or(|header| header.size > limit) {
+            return Ok(None);
+        }
+        Ok(self.store.try_find(&oid, &mut bytes)?.map(|object| object.data.to_vec()))
+    }
+
+    /// The files that differ between two commits or trees.
+    pub fn changes(&self, old: &str, new: &str) -> Result<Vec<Change>> {
+        let (mut changes, mut folders) =
+            (Vec::new(), vec![(PathBuf::new(), Some(self.tree(old)?), Some(self.tree(new)?))]);
+        while let Some((folder, old, new)) = folders.pop() {
+            let (old, new) = (self.entries(old)?, self.entries(new)?);
+            for name in BTreeSet::from_iter(old.keys().chain(new.keys())) {
+                let (old, new) = (old.get(name).copied(), new.get(name).copied());
+                let path = || folder.join(git::path(name));
+                if subtree(old) != subtree(new) {
+                    folders.push((path(), subtree(old), subtree(new)));
+                }
+                let [old, new] = [old, new].map(|side| side.filter(|(kind, _)| *kind != EntryKind::Tree));
+                if old != new {
+                    let [was, is] =
+                        [old, new].map(|side| side.is_some_and(|(kind, _)| kind == EntryKind::Commit));
+                    let [old, new] = [old, new].map(|side| side.map(|(_, oid)| oid.to_string()));
+                    changes.push(Change {
+                        path: path(),
+                        old,
+                        new,
+                        is_submodule: was || is,
+                        becomes_submodule: is,
+                    });
+                }
+            }
+        }
+        changes.sort_by(|one, other| one.path.as_os_str().cmp(other.path.as_os_str()));
+        Ok(changes)
+    }
+
+    /// Where two commits parted, if that was lately and neither has merged anything since. Then no other commit
+    /// can be their merge base.
+    pub fn fork(&self, one: &str, other: &str) -> Result<Option<Oid>> {
+        let (mut ends, mut seen) = ([Some(parse(one)?), Some(parse(other)?)], HashSet::new());
+        for _ in 0..NEAR_COMMITS {
+            for end in &mut ends {
+                let Some(commit) = *end else { continue };
+                if !seen.insert(commit) {
+                    return Ok(Some(commit.to_string()));
+                }
+                // A shallow clone's history ends in a commit that is missing.
+                *end = self
+                    .commit(commit)
+                    .ok()
+                    .and_then(|(_, parents)| parents.first().copied().filter(|_| parents.len() == 1));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The merge of two commits, if no path was changed by both. With none, git's handling of renames has nothing
+    /// to act on either.
+    pub fn merge_apart(&self, ours: &str, theirs: &str) -> Result<Option<Oid>> {
+        let Some(base) = self.fork(ours, theirs)? else { return Ok(None) };
+        Ok(self
+            .merge_trees([self.tree(&base)?, self.tree(ours)?, self.tree(theirs)?])?
+            .map(|tree| tree.to_string()))
+    }
+
+    fn merge_trees(&self, [base, ours, theirs]: [ObjectId; 3]) -> Result<Option<ObjectId>> {
+        if base == ours || base == theirs {
+            return Ok(Some(if base == ours { theirs } else { ours }));
+        }
+        let (base, mut merged, theirs) =
+            (self.entries(Some(base))?, self.entries(Some(ours))?, self.entries(Some(theirs))?);
+        for name in BTreeSet::from_iter(base.keys().chain(theirs.keys())) {
+            let sides @ [base, ours, theirs] = [&base, &merged, &theirs].map(|side| side.get(name).copied());
+            let entry = match sides.map(subtree) {
+                _ if theirs == base => continue,
+                _ if ours == base => theirs,
+                [Some(base), Some(ours), Some(theirs)] => match self.merge_trees([base, ours, theirs])? {
+                    Some(tree) => Some((EntryKind::Tree, tree)).filter(|_| !tree.is_empty_tree()),
+                    None => return Ok(None),
+                },
+                _ => return Ok(None),
+            };
+            match entry {
+                Some(entry) => merged.insert(name.clone(), entry),
+                None => merged.remove(name),
+            };
+        }
+        let entries =
+            merged.into_iter().map(|(filename, (kind, oid))| Entry { mode: kind.into(), filename, oid });
+        let (mut tree, mut bytes) = (Tree { entries: entries.collect() }, Vec::new());
+        tree.entries.sort();
+        tree.write_to(&mut bytes)?;
+        self.write(Kind::Tree, &bytes).map(Some)
+    }
+
+    /// `people` are the lines that name the author and the committer.
+    pub fn write_commit(&self, tree: &str, parents: &[&str], people: &str, message: &str) -> Result<Oid> {
+        let parents: String = parents.iter().map(|parent| format!("parent {parent}\n")).collect();
+        let text = format!("tree {tree}\n{parents}{people}\n{}", message.replace('\0', ""));
+        self.write(Kind::Commit, text.as_bytes()).map(|commit| commit.to_string())
+    }
+
+    /// Writes a loose object. The library's own way would not sync it.
+    fn write(&self, kind: Kind, bytes: &[u8]) -> Result<ObjectId> {
+        let oid = gix_object::compute_hash(self.hash, kind, bytes)?;
+        if self.store.exists(&oid) {
+            return Ok(oid);
+        }
+        let (name, objects) = (oid.to_string(), self.git_dir.join("objects"));
+        // Where a repository is shared, its folder shows with whom.
+        let (folder, shared) = (objects.join(&name[..2]), fs_err::metadata(&objects)?.permissions());
+        if fs_err::create_dir(&folder).is_ok() {
+            fs_err::set_permissions(&folder, shared.clone())?;
+        }
+        let attempt = || -> std::io::Result<()> {
+            // Under this name, `git gc` clears up after a crash.
+            let file = tempfile::Builder::new().prefix("tmp_obj_").tempfile_in(&folder)?;
+            let mut packer = ZlibEncoder::new(file, Compression::fast());
+            packer.write_all(&gix_object::encode::loose_header(kind, bytes.len() as u64))?;
+            packer.write_all(bytes)?;
+            let file = packer.finish()?;
+            file.as_file().set_permissions(Permissions::from_mode(shared.mode() & 0o444))?;
+            file.as_file().sync_all()?;
+            Ok(file.persist(folder.join(&name[2..])).map(drop)?)
+        };
+        attempt().with_context(|| format!("cannot write an object in {}", objects.display()))?;
+        process::crash_point();
+        Ok(oid)
+    }
+
+    /// Copies all that `tip` needs from `source`, and checks each object against its name. An object is written
+    /// after those that it refers to, so one that is here is whole.
+    pub fn import(&self, source: &Self, tip: &str) -> Result<()> {
+        let (mut wanted, mut bytes) = (vec![parse(tip)?], Vec::new());
+        while let Some(&oid) = wanted.last() {
+            if !self.store.exists(&oid) {
+                let object = source.store.find(&oid, &mut bytes)?;
+                object.verify_checksum(&oid)?;
+                let mut needs: Vec<ObjectId> = match object.decode()? {
+                    ObjectRef::Commit(commit) => commit.parents().chain([commit.tree()]).collect(),
+                    ObjectRef::Tree(tree) => tree
+                        .entries
+                        .iter()
+                        .filter(|it| !it.mode.is_commit())
+                        .map(|it| it.oid.into())
+                        .collect(),
+                    ObjectRef::Tag(tag) => vec![tag.target()],
+                    ObjectRef::Blob(_) => Vec::new(),
+                };
+                needs.retain(|need| !self.store.exists(need));
+                if !needs.is_empty() {
+                    wanted.extend(needs);
+                    continue;
+                }
+                self.write(object.kind, object.data)?;
+            }
+            wanted.pop();
+        }
+        ensure!(self.commit(parse(tip)?).is_ok(), "{tip} is no commit");
+        Ok(())
+    }
+}
+
+fn subtree(entry: Option<(EntryKind, ObjectId)>) -> Option<ObjectId> {
+    entry.filter(|(kind, _)| *kind == EntryKind::Tree).map(|(_, oid)| oid)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::super::git::Git;
+    use super::*;
+
+    /// A path that is `None` is deleted. Some paths are both files and folders, and equal contents look like renames.
+    fn edits() -> impl Strategy<Value = Vec<(String, Option<(&'static str, u8)>)>> {
+        let mode = prop::sample::select(vec!["100644", "100644", "100755", "120000"]);
+        prop::collection::vec(
+            ("[abc](\\.x|/[de](/[fg])?)?", prop::option::weighted(0.7, (mode, 0..3u8))),
+            0..5,
+        )
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(150))]
+
+        #[test]
+        fn merges_and_differences_are_those_of_git(start in edits(), more in edits(), ours in edits(), theirs in edits()) {
+            let dir = tempfile::tempdir().unwrap();
+            let git = Git::discover(dir.path());
+            git.run(&["init", "--quiet", "--template="]).unwrap();
+            let mut script = String::new();
+            for (branch, from, edits) in [("base", "", start), ("base", "", more), ("ours", "base", ours), ("theirs", "base", theirs)] {
+                script += &format!("commit refs/heads/{branch}\ncommitter t <t@t> 0 +0000\ndata {}\n{branch}\n", branch.len());
+                script.extend((!from.is_empty()).then(|| format!("from refs/heads/{from}\n")));
+                script.extend(edits.iter().map(|(path, content)| match content {
+                    Some((mode, text)) => format!("M {mode} inline {path}\ndata 1\n{text}\n"),
+                    None => format!("D {path}\n"),
+                }));
+            }
+            git.feed(&["-c", "core.fsync=none", "fast-import", "--quiet"], script.as_bytes()).unwrap();
+            let objects = Objects::open(&dir.path().join(".git")).unwrap();
+            let [ours, theirs] = ["ours", "theirs"].map(|name| objects.follow(&git::branch_ref(name)).unwrap().unwrap());
+
+            let changed = objects.changes(&ours, &theirs).unwrap().into_iter().map(|change| change.path);
+            prop_assert_eq!(Vec::from_iter(changed), git.paths(&["diff-tree", "-r", "-z", "--name-only", &ours, &theirs]).unwrap());
+            if let Some(tree) = objects.merge_apart(&ours, &theirs).unwrap() {
+                git.run(&["fsck", "--strict", "--no-dangling"]).unwrap();
+                prop_assert_eq!(tree, git.run(&["merge-tree", "--write-tree", &ours, &theirs]).unwrap());
+            }
+        }
+    }
+}
