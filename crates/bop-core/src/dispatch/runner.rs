@@ -95,6 +95,8 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     fs_err::create_dir_all(card.output())?;
     let alive = Flock::try_take(&card.logs())?.context("its last run is still ending")?;
     set_aside_output(&card)?;
+    disk::remove(&card.logs().join(settle::KILL_FILE))?;
+    disk::remove(&card.logs().join(cluster::WAITING_FILE))?;
     record_open_runs(factory, &card)?;
     factory.repo.refresh()?;
     let (id, created, branch) = (card.id.clone(), card.created(), choose_branch(git, &card)?);
@@ -147,8 +149,7 @@ fn record_open_runs(factory: &Factory, card: &Card) -> Result<()> {
 fn set_aside_output(card: &Card) -> Result<()> {
     let failed = card.meta.runs.last().is_some_and(|run| run.outcome == Some(Outcome::Failed));
     disk::remove(&card.output().join("run.json"))?;
-    disk::remove(&card.logs().join(settle::KILL_FILE))?;
-    disk::remove(&card.logs().join(cluster::WAITING_FILE))?;
+
     for name in ["result.md"].into_iter().chain(failed.then_some("cards.yaml")) {
         let (from, to) =
             (card.output().join(name), card.logs().join(format!("run-{}-{name}", card.meta.runs.len())));
@@ -182,6 +183,8 @@ impl Runner<'_> {
         let (factory, job) = (self.factory, self.card.job().to_owned());
         if self.card.meta.runs.len() > 1 {
             note(&self.card, &settle::salvage(factory, Some(&job))?)?;
+            // An earlier run's pod may have sent its output just now.
+            set_aside_output(&self.card)?;
         }
         let branch = self.card.branch();
         if let Some(checkout) =

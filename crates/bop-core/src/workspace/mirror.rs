@@ -252,10 +252,12 @@ impl Mirror {
         Ok(Snapshot { commit: self.commit_files(&git, head, files, gone, message)?, others, trouble })
     }
 
-    /// As [`Self::snapshot`], without the agent's commits and nested repositories. It leaves the checkout alone.
+    /// As [`Self::snapshot`], without the agent's commits and other repositories. It leaves the checkout alone.
     pub(super) fn checkpoint(&self, contents: &Contents, message: &str) -> Result<Oid> {
         let (git, head) = (self.on_copy_of_index(&contents.commit, true)?, &contents.commit);
-        let files = self.files_to_save(&git, head, Vec::new(), &[], contents)?;
+        let mut files = self.files_to_save(&git, head, Vec::new(), &[], contents)?;
+        // It would point to a commit that is nowhere else.
+        files.retain(|file| !contents.submodules.iter().any(|submodule| submodule.path == *file));
         self.commit_files(&git, head.clone(), files, Vec::new(), message)
     }
 

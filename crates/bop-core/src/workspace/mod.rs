@@ -42,6 +42,8 @@ use crate::repo::git::{Git, Oid};
 
 /// The gate has a slot to itself, so that no agent can leave anything in the folders that it keeps.
 const GATE_SLOT: usize = 0;
+/// In seconds. The time of the boot is derived from the clock, which gets corrected.
+const BOOT_TIME_DRIFT: u64 = 5;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pool {
@@ -239,7 +241,9 @@ impl<'a> Workspace<'a> {
                     Some(workspace) => match read()? {
                         Some(claim) if is_wanted(&claim) => {
                             process::end_marked(&claim.run_id)?;
-                            notes.extend(workspace.save_claim(claim)?.notes);
+                            let boot = claim.work.as_ref().map_or(0, |work| work.boot);
+                            let after_boot = boot.abs_diff(process::boot_time()) > BOOT_TIME_DRIFT;
+                            notes.extend(workspace.save_claim(claim, after_boot)?.notes);
                         }
                         Some(_) => {}
                         None => disk::remove(&pool.claim_path(slot))?,
@@ -304,14 +308,14 @@ impl<'a> Workspace<'a> {
     /// Commits what the agent left, if it was started, and frees the slot. Its processes must be gone.
     pub fn save(self) -> Result<Saved> {
         let claim = disk::read_json(&self.factory.pool.claim_path(self.slot))?;
-        self.save_claim(claim.context("the workspace was deleted during the run")?)
+        self.save_claim(claim.context("the workspace was deleted during the run")?, false)
     }
 
-    fn save_claim(&self, claim: Claim) -> Result<Saved> {
+    fn save_claim(&self, claim: Claim, after_boot: bool) -> Result<Saved> {
         let saved = claim
             .work
             .filter(|_| self.tree.is_dir())
-            .map(|work| self.commit(&claim.run_id, &work))
+            .map(|work| self.commit(&claim.run_id, &work, after_boot))
             .transpose();
         let saved = saved.with_context(|| {
             format!("the work is still in {}, as it could not be committed", self.tree.display())

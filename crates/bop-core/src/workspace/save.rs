@@ -7,19 +7,22 @@ use anyhow::{Result, ensure};
 
 use super::mirror::Snapshot;
 use super::{Claim, Contents, Destination, Saved, Work, Workspace};
+use crate::disk;
 use crate::factory::Factory;
 use crate::repo::git::{self, Git, Oid, branch_ref};
-use crate::{disk, process};
 
 /// Where commits are kept that belong on no branch.
 pub const SAVED_REFS: &str = "refs/bop/saved";
-/// In seconds. The time of the boot is derived from the clock, which gets corrected.
-const BOOT_TIME_DRIFT: u64 = 5;
 /// No git holds a ref's lock for this long, unless it has died.
 const STALE_LOCK: Duration = Duration::from_secs(2);
 
 impl Workspace<'_> {
-    pub(super) fn commit(&self, run_id: &str, Work { boot, to, contents }: &Work) -> Result<Saved> {
+    pub(super) fn commit(
+        &self,
+        run_id: &str,
+        Work { to, contents, .. }: &Work,
+        after_boot: bool,
+    ) -> Result<Saved> {
         let mut notes = Vec::new();
         if self.tree.join(".git/index.lock").exists() {
             notes.push("cleared the index.lock that the run left in its workspace".to_owned());
@@ -53,7 +56,7 @@ impl Workspace<'_> {
             }
         }
         // A power cut can empty any file that was written shortly before, also one that was only checked out.
-        if boot.abs_diff(process::boot_time()) > BOOT_TIME_DRIFT {
+        if after_boot {
             notes.push(set_aside(
                 git,
                 run_id,

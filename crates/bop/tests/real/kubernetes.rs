@@ -108,8 +108,9 @@ fn a_pod_gets_a_whole_workspace_and_no_more_and_gives_back_all_but_its_keys() {
             echo '[{id: dealt, spec: x}]' > "$OUT/cards.yaml"
             echo '{"completion_tokens": 7}' > "$OUT/run.json" ;;
         leaks) echo "bad key $API_KEY" >&2; exit 1 ;;
+        sealed) echo x > sealed.txt; mkdir "$OUT/a"; echo x > "$OUT/a/b"; chmod 0 "$OUT/a/b" ;;
         chatty) head -c 5000000 /dev/zero; echo x > chatty.txt ;;
-        killed | slow) echo x > $BOP_JOB_ID.txt; echo at work; pause 600 ;;
+        killed | slow) echo $BOP_JOB_ID > $BOP_JOB_ID.txt; echo at work; pause 600 ;;
         spendthrift) echo '{"completion_tokens": 99}' > "$OUT/run.json"; pause 600 ;;
         *) [ $BOP_PROVIDER != limited ] || exit 75; echo x > $BOP_JOB_ID.txt ;;
         esac"#,
@@ -127,12 +128,12 @@ fn a_pod_gets_a_whole_workspace_and_no_more_and_gives_back_all_but_its_keys() {
     world.card("spendthrift", json!({ "stage_budgets": { "implement": 50 } }));
     world.card("failover", json!({ "provider_chain": ["claude", "limited", "agent"] }));
     world.card("builtin", json!({ "provider_chain": ["mock"] }));
-    ["leaks", "chatty", "killed"].iter().for_each(|id| world.card(id, json!({})));
+    ["leaks", "chatty", "killed", "sealed"].iter().for_each(|id| world.card(id, json!({})));
     let (follower, run) = (world.start(&["logs", "-f", "killed"]), world.start(&["run"]));
     world.wait("the log to be followed", || follower.printed().contains("at work"));
     assert!(!cluster.kubectl(&["get", "jobs,pods", "--output=json"]).contains(KEY));
     world.ok(&["kill", "killed"]);
-    assert_has(&run.finish().stdout, &["5 landed, 4 failed"]);
+    assert_has(&run.finish().stdout, &["5 landed, 5 failed"]);
 
     let seen = "user 1000, slot N, private library ready attached\ncommits 1, key 28, token 0\n";
     assert_eq!(world.sh("sed 's/slot [1-8],/slot N,/' seen.txt") + "\n", seen);
@@ -152,12 +153,18 @@ fn a_pod_gets_a_whole_workspace_and_no_more_and_gives_back_all_but_its_keys() {
     assert_eq!(world.dir_of("chatty").join("logs/stdout.log").metadata().unwrap().len(), 5_000_000);
     assert_eq!(outcomes(&world, "failover"), ["rate_limited", "rate_limited", "success"]);
     assert_has(&world.ok(&["status"]), &["in the pod, claude is not installed"]);
-    for (id, reason) in
-        [("leaks", "bad key ****"), ("slow", "timed out after 2 s"), ("spendthrift", "budget of 50")]
-    {
+    for (id, reason) in [
+        ("leaks", "bad key ****"),
+        ("slow", "timed out after 2 s"),
+        ("spendthrift", "budget of 50"),
+        ("sealed", "could not send back"),
+    ] {
         assert_has(&world.reason(id), &[reason]);
     }
-    assert_eq!(world.git(&["show", "job/killed:killed.txt", "job/slow:slow.txt"]), "x\nx");
+    assert_eq!(
+        world.git(&["show", "job/killed:killed.txt", "job/slow:slow.txt", "job/sealed:sealed.txt"]),
+        "killed\nslow\nx"
+    );
     assert_nothing_is_left(&cluster, &world);
 }
 

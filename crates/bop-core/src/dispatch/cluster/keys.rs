@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::wire::MAX_CHUNK;
+use super::wire::MAX_PIECE;
 use crate::disk;
 
 /// Each key of the Secret is in the environment a second time, with this in front of its name.
@@ -24,12 +24,19 @@ impl Keys {
         Self(values.filter(|value| value.len() >= SHORTEST_KEY).collect())
     }
 
-    /// The length stays, so that offsets do.
+    /// The length stays, so that offsets do. Text may have been cut in a key, at its start or before a `…`.
     pub fn masked(&self, text: &[u8]) -> Vec<u8> {
         let mut masked = text.to_vec();
         for key in &self.0 {
-            for at in (0..text.len()).filter(|&at| text[at] == key[0] && text[at..].starts_with(key)) {
-                masked[at..at + key.len()].fill(b'*');
+            let end = (SHORTEST_KEY..key.len()).rfind(|&length| text.starts_with(&key[key.len() - length..]));
+            masked[..end.unwrap_or(0)].fill(b'*');
+            for at in (0..text.len()).filter(|&at| text[at] == key[0]) {
+                let same = text[at..].iter().zip(key).take_while(|(one, other)| one == other).count();
+                if same == key.len()
+                    || (same >= SHORTEST_KEY && text[at + same..].starts_with("…".as_bytes()))
+                {
+                    masked[at..at + same].fill(b'*');
+                }
             }
         }
         masked
@@ -41,10 +48,10 @@ impl Keys {
         let margin = self.0.iter().map(Vec::len).max().unwrap_or(0) as u64;
         let (before, mut text) = (margin.min(offset), Vec::new());
         log.seek(SeekFrom::Start(offset - before))?;
-        log.take(before + MAX_CHUNK + margin).read_to_end(&mut text)?;
+        log.take(before + MAX_PIECE + margin).read_to_end(&mut text)?;
         let beginnings = self.0.iter().flat_map(|key| (1..key.len()).map(|length| &key[..length]));
         let held = beginnings.filter(|beginning| !whole && text.ends_with(beginning)).map(<[u8]>::len).max();
-        let end = (text.len() - held.unwrap_or(0)).min((before + MAX_CHUNK) as usize);
+        let end = (text.len() - held.unwrap_or(0)).min((before + MAX_PIECE) as usize);
         Ok(self.masked(&text).get(before as usize..end).unwrap_or_default().to_vec())
     }
 }
@@ -56,6 +63,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_key_that_was_cut_is_masked() {
+        let masked = Keys(vec![b"0123456789abcdef".to_vec()]).masked("6789abcdef, 0123456789…".as_bytes());
+        assert_eq!(String::from_utf8(masked).unwrap(), "**********, **********…");
+    }
 
     proptest! {
         #![proptest_config(crate::seeded(300))]

@@ -182,43 +182,46 @@ impl Job {
     /// Waits for the pod to run, and returns its name. `None` means that it was deleted, or that patience ran out.
     pub fn started(&self, factory: &Factory, patience: Patience) -> Result<Option<String>> {
         let limit = Duration::from_secs(factory.settings.config.kubernetes.start_seconds);
-        let mut reason = format!(
-            "its Job has no pod; `kubectl describe job {}` names any quota or policy in the way",
-            self.name
-        );
-        let mut since = Instant::now();
+        let mut reason =
+            "its Job has no pod; `kubectl get events` in its namespace names any quota or policy in the way"
+                .to_owned();
+        let watch = || {
+            self.stream(
+                &["get", "pods", &self.selector(), "--watch", r#"--output=jsonpath={@}{"\n"}"#],
+                RETRY,
+            )
+        };
+        let (mut since, mut stream, mut line) = (Instant::now(), watch()?, Vec::new());
         loop {
-            let watch = ["get", "pods", &self.selector(), "--watch", r#"--output=jsonpath={@}{"\n"}"#];
-            let (mut watch, mut line) = (self.stream(&watch, RETRY)?, Vec::new());
-            loop {
-                match watch.reader.read_until(b'\n', &mut line) {
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                    Ok(_) if line.ends_with(b"\n") => {
-                        match Pod::of(&serde_json::from_slice(&std::mem::take(&mut line))?) {
-                            Pod::Running(name) => return Ok(Some(name)),
-                            Pod::Gone => return Ok(None),
-                            Pod::Ended(why) => bail!(Refusal(format!("its pod cannot start: {why}"))),
-                            Pod::Starting(why) => reason = format!("its pod has not started: {why}"),
-                        }
+            match stream.reader.read_until(b'\n', &mut line) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Ok(_) if line.ends_with(b"\n") => {
+                    match Pod::of(&serde_json::from_slice(&std::mem::take(&mut line))?) {
+                        Pod::Running(name) => return Ok(Some(name)),
+                        Pod::Gone => return Ok(None),
+                        Pod::Ended(why) => bail!(Refusal::of_pod(&why)),
+                        Pod::Starting(why) => reason = format!("its pod has not started: {why}"),
                     }
-                    _ => break,
                 }
-                if !patience(&reason)? {
-                    return Ok(None);
-                }
-                if since.elapsed() > limit {
-                    // A cluster that is busy with this board's other runs will have room.
-                    let others = format!("--selector={BOARD_LABEL}={}", board_label(factory));
-                    let others =
-                        ["get", "pods", &others, "--field-selector=status.phase=Running", "--output=name"];
-                    let others = self.patiently(patience, || call(&mut self.kubectl(&others), ""))?;
-                    ensure!(!others.is_empty(), Refusal(reason));
-                    since = Instant::now();
+                _ => {
+                    // This tells a watch that the server has closed from one that it denies.
+                    self.patiently(patience, || self.pod())?;
+                    thread::sleep(RETRY);
+                    (stream, line) = (watch()?, Vec::new());
                 }
             }
-            // This tells a watch that the server has closed from one that it denies.
-            self.patiently(patience, || self.pod())?;
-            thread::sleep(RETRY);
+            if !patience(&reason)? {
+                return Ok(None);
+            }
+            if since.elapsed() > limit {
+                // A cluster that is busy with this board's other runs will have room.
+                let others = format!("--selector={BOARD_LABEL}={}", board_label(factory));
+                let others =
+                    ["get", "pods", &others, "--field-selector=status.phase=Running", "--output=name"];
+                let others = self.patiently(patience, || call(&mut self.kubectl(&others), ""))?;
+                ensure!(!others.is_empty(), Refusal(reason));
+                since = Instant::now();
+            }
         }
     }
 
@@ -245,12 +248,13 @@ impl Pod {
         let mut conditions = status["conditions"].as_array().into_iter().flatten();
         if state["running"].is_object() {
             Self::Running(pod["metadata"]["name"].as_str().unwrap_or_default().to_owned())
-        } else if !pod["metadata"]["deletionTimestamp"].is_null() {
+        } else if !pod["metadata"]["deletionTimestamp"].is_null()
+            || status["reason"].is_string() && status["phase"] == "Failed"
+        {
+            // The second is a pod that its node has turned away or evicted.
             Self::Gone
         } else if state["terminated"].is_object() {
             Self::Ended(why(&state["terminated"]))
-        } else if status["phase"] == "Failed" {
-            Self::Ended(why(status))
         } else if HOPELESS.iter().any(|reason| state["waiting"]["reason"] == *reason) {
             Self::Ended(why(&state["waiting"]))
         } else if let Some(unplaced) =

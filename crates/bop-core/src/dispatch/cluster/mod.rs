@@ -40,6 +40,12 @@ pub(super) fn card_dir(card: &Card) -> PathBuf {
 #[derive(Debug)]
 pub struct Refusal(pub String);
 
+impl Refusal {
+    fn of_pod(why: &str) -> Self {
+        Self(format!("its pod cannot start: {why}"))
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.0)

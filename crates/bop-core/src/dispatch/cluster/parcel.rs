@@ -22,7 +22,7 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::keys::Keys;
-use super::wire::{MAX_CHUNK, MAX_PARCEL};
+use super::wire::{MAX_PARCEL, MAX_PIECE};
 use super::{POD_DIR, card_dir};
 use crate::board::Settings;
 use crate::board::card::Card;
@@ -47,6 +47,8 @@ pub struct Order {
     pub slot: usize,
     pub route: Route,
     pub repositories: Vec<Repository>,
+    /// The target's tip, if the adapter is a file there. No agent can rewrite its own reviewer.
+    pub adapter_commit: Option<Oid>,
 }
 
 /// A repository, as much of it as is shipped.
@@ -92,7 +94,7 @@ impl Parcel<'_> {
             }
         } else if found.is_file() {
             self.start(name, found.permissions().mode())?;
-            for offset in (0..found.len()).step_by(MAX_CHUNK as usize) {
+            for offset in (0..found.len()).step_by(MAX_PIECE as usize) {
                 self.zip.write_all(&self.keys.read(source, offset, true)?)?;
             }
         }
@@ -130,14 +132,10 @@ impl Order {
         slot: usize,
     ) -> Result<Self> {
         let (git, start) = (factory.repo.git(), &route.start);
-        let attributes = git
-            .entry(start, ".gitattributes")?
-            .map(|it| git.objects()?.read(&it, MIB))
-            .transpose()?
-            .flatten()
-            .unwrap_or_default();
+        let lfs =
+            ["--no-literal-pathspecs", "grep", "--quiet", "^[^#]*filter=lfs", start, "--", "*.gitattributes"];
         ensure!(
-            !String::from_utf8_lossy(&attributes).contains("filter=lfs"),
+            !git.attempt(&lfs, &[])?.status.success(),
             "the repository uses Git LFS, whose files do not travel to a pod; use the local executor"
         );
         // In the pod the target is where the job left it, which is all that `git diff target...HEAD` needs.
@@ -153,6 +151,12 @@ impl Order {
                 .map(String::from)
                 .collect();
         }
+        let entry = factory.settings.providers.providers.get(&adapter.provider);
+        let command = entry
+            .and_then(|entry| entry.command.as_ref())
+            .map(|command| git.entry(&route.target_tip, command));
+        let adapter_commit = command.transpose()?.flatten().map(|_| route.target_tip.clone());
+        oldest.extend(adapter_commit.clone());
         let git_dir = factory.repo.at.git_dir.clone();
         let mut repositories =
             vec![Repository { path: PathBuf::new(), git_dir, commit: start.clone(), oldest }];
@@ -173,7 +177,17 @@ impl Order {
         let mut route = Route { target_tip: base, ..route.clone() };
         route.to.branch_tip = None;
         let (provider, model) = (adapter.provider.clone(), adapter.model.clone());
-        Ok(Self { settings, repo, provider, model, card: card_dir(card), slot, route, repositories })
+        Ok(Self {
+            settings,
+            repo,
+            provider,
+            model,
+            card: card_dir(card),
+            slot,
+            route,
+            repositories,
+            adapter_commit,
+        })
     }
 
     /// In seconds.
@@ -187,7 +201,8 @@ impl Order {
         let (file, at) = (tempfile::tempfile_in(scratch)?, &factory.repo.at);
         let mut parcel = Parcel { zip: ZipWriter::new(&file), keys: Keys::default() };
         for (number, Repository { git_dir, commit, oldest, .. }) in self.repositories.iter().enumerate() {
-            let shallow: String = oldest.iter().map(|commit| format!("--shallow {commit}\n")).collect();
+            let shallow: String =
+                oldest.iter().map(|commit| format!("--shallow {commit}\n{commit}\n")).collect();
             parcel.add_pack(number, &Git::at(git_dir, &at.root), &format!("{shallow}{commit}\n"), scratch)?;
         }
         let included = workspace::included_files(factory, &factory.repo.git(), &self.route.start)?;
@@ -212,8 +227,7 @@ impl Order {
             fs_err::create_dir_all(&root)?;
             let hash = if repository.commit.len() == 64 { "sha256" } else { "sha1" };
             let git = Git::discover(&root);
-            git.run(&["init", "--quiet", "--template=", "--object-format", hash])
-                .context("the image needs git")?;
+            git.run(&["init", "--quiet", "--template=", "--object-format", hash])?;
             let oldest: String = repository.oldest.iter().map(|commit| format!("{commit}\n")).collect();
             fs_err::write(root.join(".git/shallow"), oldest)?;
             git.read_pack(&["index-pack", "--stdin"], fs_err::File::open(&pack)?.into())?;
@@ -226,7 +240,8 @@ impl Order {
 
 impl Work {
     /// In the pod: writes the work, with `output` and all that was set aside, to the file `to`.
-    pub fn pack(mut self, order: &Order, output: &Path, to: &Path) -> Result<()> {
+    pub fn pack(&mut self, order: &Order, output: Option<&Path>, to: &Path) -> Result<()> {
+        self.set_aside.clear();
         let file = tempfile::NamedTempFile::new_in(POD_DIR)?;
         let mut parcel = Parcel { zip: ZipWriter::new(file.as_file()), keys: Keys::of_secret() };
         for (number, repository) in order.repositories.iter().enumerate() {
@@ -243,8 +258,8 @@ impl Work {
                 )?;
             }
         }
-        parcel.add_files("output".as_ref(), output)?;
-        parcel.finish("work.json", &self)?;
+        output.map_or(Ok(()), |output| parcel.add_files("output".as_ref(), output))?;
+        parcel.finish("work.json", self)?;
         disk::replace(&file.into_temp_path().keep()?, to)
     }
 
@@ -256,7 +271,7 @@ impl Work {
     /// On the host: stores the objects, and replaces `output` if the card is still there. An agent could have
     /// written any of the parcel, so it names no ref and no place.
     pub fn unpack(
-        parcel: File,
+        parcel: &File,
         repositories: &[Repository],
         run_id: &str,
         output: &Path,

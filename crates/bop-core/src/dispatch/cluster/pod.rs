@@ -2,18 +2,20 @@
 //! answers. They share only the files in the pod's volume, so a connection can come and go.
 
 use std::cell::Cell;
-use std::io::{self, BufReader, Read};
+use std::fs::File;
+use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
-use std::thread;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
+use std::{iter, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 
 use super::POD_DIR;
 use super::keys::Keys;
 use super::parcel::{Order, Work};
-use super::wire::{self, Answer, Ask, LOGS, MAX_CHUNK, MAX_PARCEL, SILENCE};
+use super::wire::{self, Answer, Ask, LINGER, LOGS, MAX_PIECE, SILENCE, Span};
 use crate::board::Board;
 use crate::board::card::Card;
 use crate::disk::{self, Durability};
@@ -24,7 +26,8 @@ use crate::factory::Factory;
 use crate::format::meta::Outcome;
 use crate::format::report::Report;
 use crate::machine::Machine;
-use crate::process::StopSignal;
+use crate::process::{self, StopSignal};
+use crate::repo;
 use crate::workspace::sandbox::Confinement;
 use crate::workspace::{Pool, Workspace};
 
@@ -32,8 +35,6 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// With [`SILENCE`], this keeps what a lost pod loses under a minute.
 const CHECKPOINT: Duration = Duration::from_secs(20);
-/// How long a pod keeps its work for a board that has gone quiet.
-const LINGER: Duration = Duration::from_secs(600);
 /// How long an answer waits for news, and so how long a request to stop may take to arrive.
 const LONGEST_ANSWER: Duration = Duration::from_secs(1);
 /// Logs are gathered for this long, so that a chatty agent does not flood the API server.
@@ -57,15 +58,14 @@ fn silence() -> Option<Duration> {
 /// The pod's first process: waits for the order, makes the attempt, and stays until the host has the work.
 pub fn work(machine: &Machine, version: &str) -> Result<()> {
     ensure!(version == VERSION, "the image has bop {VERSION}, and the board {version}; rebuild the image");
+    repo::check_git()?;
     let (signal, began) = (StopSignal::catch()?, Instant::now());
     let is_forsaken = || file("leave").exists() || silence().unwrap_or(began.elapsed()) > LINGER;
-    // A large order can take so long to arrive that the host must be heard from again.
-    while !(file("order").exists() && silence().is_some_and(|silence| silence < SILENCE)) {
+    while !file("order").exists() {
         ensure!(!signal.has_come() && !is_forsaken(), "no order came");
         thread::sleep(POLL);
     }
     let order = Order::unpack(&file("order"))?;
-    let output = order.card.join("output");
     let mut work = attempt(&order, machine, &signal)
         .unwrap_or_else(|error| Work { ending: Some(error.into()), ..Work::default() });
     if let Some(Ending { reason, summary, .. }) = &mut work.ending {
@@ -74,11 +74,31 @@ pub fn work(machine: &Machine, version: &str) -> Result<()> {
             *text = String::from_utf8_lossy(&keys.masked(text.as_bytes())).into_owned();
         }
     }
-    work.pack(&order, &output, &file("work.zip"))?;
+    // What cannot travel fails the run, and keeps as little as possible from travelling.
+    let to = file("work.zip");
+    if let Err(error) = work.pack(&order, Some(&order.card.join("output")), &to) {
+        work.ending = Some(error.context("the pod could not send back all its work").into());
+        if work.pack(&order, None, &to).is_err() {
+            Work { ending: work.ending, ..Work::default() }.pack(&order, None, &to)?;
+        }
+    }
     while !is_forsaken() {
         thread::sleep(POLL);
     }
     Ok(())
+}
+
+/// Why the agent has to stop, if it has.
+fn reason_to_stop(signal: &StopSignal) -> Option<Stop> {
+    if signal.has_come() {
+        Some((Outcome::Died, "lost its pod".into()))
+    } else if file("stop").exists() {
+        Some((Outcome::Interrupted, "was interrupted".into()))
+    } else if silence().is_none_or(|silence| silence > SILENCE) {
+        Some((Outcome::Interrupted, "was stopped, as its pod lost touch with the board".into()))
+    } else {
+        None
+    }
 }
 
 fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work> {
@@ -91,12 +111,8 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
         &Factory { board, settings: order.settings.clone(), repo, confinement: Confinement::Off, pool };
     let git = factory.repo.git();
 
-    // An adapter that the repository holds comes from the target, so that no agent can rewrite its own reviewer.
-    let command = order.settings.providers.providers.values().find_map(|entry| entry.command.as_ref());
-    if let Some(command) = command
-        && git.entry(&route.target_tip, command)?.is_some()
-    {
-        git.run(&["read-tree", "--reset", "-u", &route.target_tip])?;
+    if let Some(commit) = &order.adapter_commit {
+        git.run(&["read-tree", "--reset", "-u", commit])?;
     }
     let mut adapter = match Adapter::resolve(factory, machine, &order.provider, order.model.as_deref()) {
         Ok(adapter) => adapter,
@@ -113,31 +129,42 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
     let checkpoint = |workspace: &Workspace| -> Result<()> {
         let commit = if card.meta.reviews() { None } else { workspace.checkpoint()? };
         let tree = commit.as_ref().map(|commit| git.tree_of(commit)).transpose()?;
-        let news = Some((tree, disk::entries(&card.output())?.iter().map(|file| modified(file)).max()));
+        let outputs = ignore::WalkBuilder::new(card.output()).standard_filters(false).build().flatten();
+        let news = Some((tree, outputs.map(|entry| modified(entry.path())).max()));
         if sent.take() != news {
-            Work { commit, ..Work::default() }.pack(order, &card.output(), &file("checkpoint.zip"))?;
+            Work { commit, ..Work::default() }.pack(order, Some(&card.output()), &file("checkpoint.zip"))?;
         }
         sent.set(news);
         Ok(())
     };
+    process::mark_children(&route.run_id);
     let interruption = &|workspace: &Workspace| -> Option<Stop> {
-        if signal.has_come() {
-            return Some((Outcome::Died, "lost its pod".into()));
-        } else if file("stop").exists() {
-            return Some((Outcome::Interrupted, "was interrupted".into()));
-        } else if silence().is_none_or(|silence| silence > SILENCE) {
-            return Some((Outcome::Interrupted, "was stopped, as its pod lost touch with the board".into()));
-        } else if last.get().elapsed() > CHECKPOINT {
+        if last.get().elapsed() < CHECKPOINT {
+            return reason_to_stop(signal);
+        }
+        // A checkpoint can take long, and the host counts on the agent stopping in time.
+        let (finished, wait) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            let guard = scope.spawn(move || {
+                let ticks = iter::from_fn(|| {
+                    (wait.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout)).then_some(())
+                });
+                let stop = ticks.into_iter().find_map(|()| reason_to_stop(signal))?;
+                process::end_marked(&route.run_id).unwrap_or_else(|error| eprintln!("bop: {error:#}"));
+                Some(stop)
+            });
             // The agent is changing the files meanwhile. A checkpoint that fails is made up for by the next.
             checkpoint(workspace).unwrap_or_else(|error| eprintln!("bop: no checkpoint: {error:#}"));
             last.set(Instant::now());
-        }
-        None
+            drop(finished);
+            guard.join().expect("signalling does not panic")
+        })
     };
     let workspace = Workspace::from_slot(order.slot, factory, &git, card.job(), &route.run_id)?;
     let (ending, saved) =
         Attempt { factory, machine, adapter: &adapter, card, route, interruption }.make(workspace);
-    let saved = saved?;
+    let saved =
+        saved.map_err(|error| anyhow!("only a checkpoint of its work is kept: {}", error.root_cause()))?;
     if let Some(trouble) = saved.trouble {
         bail!(trouble);
     }
@@ -146,16 +173,10 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
 
 /// Answers the host on standard input and output, for as long as the connection lasts.
 pub fn answer() -> Result<()> {
-    let (mut asks, mut answers, keys) = (io::stdin().lock(), io::stdout().lock(), Keys::of_secret());
-    let mut logs = None;
-    while let Some(ask) = wire::receive::<Ask>(&mut asks)? {
-        if ask.order > 0 {
-            let mut order = tempfile::tempfile_in(POD_DIR)?;
-            wire::receive_bytes(&mut asks, ask.order, MAX_PARCEL, &mut order)?;
-            let unzipped = tempfile::tempdir_in(POD_DIR)?;
-            zip::ZipArchive::new(BufReader::new(order))?.extract(&unzipped)?;
-            disk::rename_new(&unzipped.keep(), &file("order"))?;
-        }
+    let (mut asks, mut answers) = (io::stdin().lock(), io::stdout().lock());
+    let mut outbox = None;
+    loop {
+        let (mut ask, [piece]) = wire::receive::<Ask, 1>(&mut asks)?;
         if let Some(heard) = ask.heard {
             disk::write(&file("heard"), disk::json(&heard)?, Durability::Volatile)?;
         }
@@ -163,41 +184,83 @@ pub fn answer() -> Result<()> {
             disk::append_to(&file(name))?;
         }
         if ask.leave {
-            break;
+            return Ok(());
         }
-        if logs.is_none() {
-            logs = disk::read_json::<Order>(&file("order/order.json"))?.map(|order| order.card.join("logs"));
+        if !piece.is_empty() && !file("order").exists() {
+            let order = File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(file("order.zip"))?;
+            ask.order.store(&piece, &order)?;
+            if ask.order.is_at_end() {
+                let unzipped = tempfile::tempdir_in(POD_DIR)?;
+                zip::ZipArchive::new(BufReader::new(order))?.extract(&unzipped)?;
+                disk::rename_new(&unzipped.keep(), &file("order"))?;
+                disk::remove(&file("order.zip"))?;
+            }
         }
-        let (mut answer, mut pieces, mut parcel) = (Answer::default(), Vec::new(), None);
+        if outbox.is_none() {
+            let order = disk::read_json::<Order>(&file("order/order.json"))?;
+            outbox = order.map(|order| Outbox {
+                logs: order.card.join("logs"),
+                keys: Keys::of_secret(),
+                parcel: None,
+            });
+        }
+        let (work, pieces) = outbox.as_mut().map(|outbox| outbox.news(&ask)).transpose()?.unwrap_or_default();
+        wire::send(
+            &mut answers,
+            &Answer { now: Timestamp::now(), has_order: outbox.is_some(), work },
+            &pieces,
+        )?;
+    }
+}
+
+struct Outbox {
+    logs: PathBuf,
+    keys: Keys,
+    /// It stays open, so that a slow transfer can finish although a newer checkpoint has been made.
+    parcel: Option<(File, Span)>,
+}
+
+impl Outbox {
+    /// Waits a little for what the host lacks.
+    fn news(&mut self, ask: &Ask) -> Result<(Span, [Vec<u8>; 4])> {
         let asked = Instant::now();
-        while let Some(logs) = &logs {
+        loop {
             let (has_ended, waited) = (file("work.zip").exists(), asked.elapsed());
-            if has_ended || waited > SHORTEST_ANSWER {
-                pieces.clear();
-                for (index, name) in LOGS.iter().enumerate() {
-                    let piece = keys.read(&logs.join(name), ask.offsets[index], has_ended)?;
-                    answer.logs[index] = piece.len() as u64;
-                    pieces.extend(piece);
+            let is_sending = self.parcel.as_ref().is_some_and(|(_, span)| span.name == ask.work.name)
+                && !ask.work.is_at_end();
+            if has_ended || is_sending || waited > SHORTEST_ANSWER {
+                let (mut pieces, mut span) = (<[Vec<u8>; 4]>::default(), Span::default());
+                for ((piece, name), offset) in pieces.iter_mut().zip(LOGS).zip(ask.logs) {
+                    *piece = self.keys.read(&self.logs.join(name), offset, has_ended)?;
                 }
-                // The work comes after the last of the logs.
-                let ready = if has_ended { "work.zip" } else { "checkpoint.zip" };
-                answer.made = modified(&file(ready)).filter(|&made| match has_ended {
-                    true => answer.logs.iter().all(|&length| length < MAX_CHUNK),
-                    false => Some(made) != ask.checkpoint,
-                });
-                parcel = answer.made.map(|_| std::fs::File::open(file(ready))).transpose()?;
-                if !pieces.is_empty() || parcel.is_some() || waited > LONGEST_ANSWER {
-                    break;
+                if has_ended || !is_sending {
+                    self.open(if has_ended { "work.zip" } else { "checkpoint.zip" })?;
+                }
+                // The host hangs up when it has the work, so that comes after the last of the logs.
+                let has_more = has_ended && pieces.iter().any(|piece| piece.len() as u64 == MAX_PIECE);
+                if let Some((parcel, whole)) = self.parcel.as_ref().filter(|_| !has_more) {
+                    span = if whole.name == ask.work.name { ask.work.clone() } else { whole.clone() };
+                    pieces[3] = span.piece(parcel)?;
+                }
+                if pieces.iter().any(|piece| !piece.is_empty()) || waited > LONGEST_ANSWER {
+                    return Ok((span, pieces));
                 }
             }
             thread::sleep(POLL);
         }
-        answer.parcel = parcel.as_mut().map_or(Ok(0), wire::rewound)?;
-        (answer.now, answer.has_order) = (Timestamp::now(), logs.is_some());
-        match parcel {
-            Some(parcel) => wire::send(&mut answers, &answer, pieces.chain(parcel))?,
-            None => wire::send(&mut answers, &answer, &pieces[..])?,
-        }
     }
-    Ok(())
+
+    fn open(&mut self, name: &str) -> Result<()> {
+        if let Some(parcel) = disk::if_found(File::open(file(name)))? {
+            let found = parcel.metadata()?;
+            let name = format!("{name} {:?}", found.modified()?);
+            self.parcel = Some((parcel, Span { name, offset: 0, length: found.len() }));
+        }
+        Ok(())
+    }
 }

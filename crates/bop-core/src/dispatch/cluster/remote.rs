@@ -5,18 +5,18 @@
 //! record. A pod that has been given up is never asked again, so nothing that it does later counts.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::{Duration, SystemTime};
+use std::{array, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::WAITING_FILE;
 use super::kubectl::{Job, Patience, Pod, RETRY, Stream};
 use super::parcel::{Order, Repository, Work};
-use super::wire::{self, Answer, Ask, LOGS, MAX_CHUNK, MAX_PARCEL, SILENCE};
+use super::wire::{self, Answer, Ask, LINGER, LOGS, SILENCE, Span};
+use super::{Refusal, WAITING_FILE};
 use crate::board::card::Card;
 use crate::disk::{self, Durability, Flock};
 use crate::dispatch::attempt::Route;
@@ -53,10 +53,24 @@ pub struct Remote<'a> {
     lock: Flock,
     record: Record,
     ask: Ask,
+    /// Until the pod has it.
+    order: Option<File>,
+    /// The work that is on its way.
+    parcel: File,
     connection: Option<Stream>,
 }
 
 impl<'a> Remote<'a> {
+    fn new(factory: &'a Factory, dir: PathBuf, lock: Flock, record: Record) -> Result<Self> {
+        let sizes = log_sizes(&record.card)?;
+        let ask = Ask {
+            logs: array::from_fn(|log| sizes[log].saturating_sub(record.logs_before[log])),
+            ..Ask::default()
+        };
+        // Not in `dir`, whose time this would change.
+        let parcel = tempfile::tempfile_in(factory.pool.dir())?;
+        Ok(Self { factory, dir, lock, record, ask, order: None, parcel, connection: None })
+    }
     pub(crate) fn run(
         factory: &'a Factory,
         card: &Card,
@@ -75,7 +89,7 @@ impl<'a> Remote<'a> {
             logs_before: log_sizes(&card.dir)?,
             work: Work::default(),
         };
-        let mut remote = Self { factory, dir, lock, record, ask: Ask::default(), connection: None };
+        let mut remote = Self::new(factory, dir, lock, record)?;
         remote.write_record()?;
         let patience: Patience = &|reason| {
             if !is_stopped() {
@@ -83,9 +97,9 @@ impl<'a> Remote<'a> {
             }
             Ok(!is_stopped())
         };
-        let followed = remote.start(card, &order, patience).and_then(|started| match started {
-            (Some(pod), order) => remote.follow(pod, Some(order), is_stopped, patience),
-            (None, _) => Ok("it was deleted before it started".into()),
+        let followed = remote.start(card, &order, patience).and_then(|pod| match pod {
+            Some(pod) => remote.follow(Some(pod), is_stopped, patience),
+            None => Ok("it was removed before it started".into()),
         });
         let fate = match followed {
             Ok(fate) => fate,
@@ -93,11 +107,12 @@ impl<'a> Remote<'a> {
             Err(error) if remote.ask.heard.is_some() => return Err(error),
             Err(error) => return remote.finish(&|_| Ok(false)).and(Err(error)),
         };
-        let (ending, saved) = remote.finish(patience)?;
-        let lost = match is_stopped() {
+        // A pod that gave up on a board that slept has not died.
+        let lost = match is_stopped() || remote.silence()? > LINGER {
             true => Ending::new(Outcome::Interrupted, "the run was interrupted".into()),
             false => Ending::new(Outcome::Died, format!("the run lost its pod ({fate})")),
         };
+        let (ending, saved) = remote.finish(patience)?;
         Ok((ending.unwrap_or(lost), saved))
     }
 
@@ -113,9 +128,10 @@ impl<'a> Remote<'a> {
             // Whoever holds the record of this very job is saving its work, which takes a moment.
             let lock = if job.is_some() { Flock::wait(&dir)? } else { Flock::try_take(&dir)? };
             let Some((lock, record)) = lock.zip(read()?.filter(is_wanted)) else { continue };
-            let mut remote = Self { factory, dir, lock, record, ask: Ask::default(), connection: None };
-            if remote.record.work.ending.is_none() {
-                remote.follow(String::new(), None, &|| true, impatience)?;
+            let mut remote = Self::new(factory, dir, lock, record)?;
+            // In the end the pod exits by itself, also in a cluster that cannot be reached.
+            if remote.record.work.ending.is_none() && remote.silence()? < LINGER {
+                remote.follow(None, &|| true, impatience)?;
             }
             notes.extend(remote.finish(impatience)?.1.notes);
         }
@@ -126,28 +142,33 @@ impl<'a> Remote<'a> {
         disk::write(&self.dir.join(RECORD), disk::json(&self.record)?, Durability::Synced)
     }
 
+    /// How long ago the pod last answered, at most.
+    fn silence(&self) -> Result<Duration> {
+        Ok(self.lock.folder().metadata()?.modified()?.elapsed().unwrap_or_default())
+    }
+
     /// The order is packed while the pod starts.
-    fn start(&self, card: &Card, order: &Order, patience: Patience) -> Result<(Option<String>, File)> {
+    fn start(&mut self, card: &Card, order: &Order, patience: Patience) -> Result<Option<String>> {
         let (factory, job) = (self.factory, &self.record.job);
         job.patiently(patience, || job.create(factory, &card.id, order.longest_run(card)))?;
         let packed = order.pack(factory, card, &self.dir)?;
-        Ok((job.started(factory, patience)?, packed))
+        self.ask.order.length = packed.metadata()?.len();
+        self.order = Some(packed);
+        job.started(factory, patience)
     }
 
     /// Talks to the pod until its work is here, or until its agent has surely stopped. Returns what became of it.
     fn follow(
         &mut self,
-        mut pod: String,
-        mut order: Option<File>,
+        mut pod: Option<String>,
         is_stopped: &dyn Fn() -> bool,
         patience: Patience,
     ) -> Result<String> {
-        let (job, mut failures) = (self.record.job.clone(), 0);
+        let (job, mut failures, mut trouble) = (self.record.job.clone(), 0, String::new());
         loop {
-            let mut trouble = "it is gone".to_owned();
-            if !pod.is_empty() {
+            if let Some(pod) = pod.take() {
                 let (mut connection, heard) = (job.attach(&pod)?, self.ask.heard);
-                let Err(error) = self.converse(&mut connection, &mut order, is_stopped)? else {
+                let Err(error) = self.converse(&mut connection, is_stopped)? else {
                     self.connection = Some(connection);
                     return Ok("it had no order".into());
                 };
@@ -159,70 +180,73 @@ impl<'a> Remote<'a> {
                 patience(&format!("its pod does not answer: {trouble}"))?;
                 thread::sleep(RETRY);
             }
-            let is_silent = || {
-                Ok::<_, io::Error>(
-                    self.lock.folder().metadata()?.modified()?.elapsed().unwrap_or_default() > LOST_AFTER,
-                )
-            };
             match job.patiently(patience, || job.pod())? {
-                Pod::Ended(why) | Pod::Starting(why) => return Ok(why),
-                Pod::Running(_) if failures >= MAX_FAILURES && is_silent()? => return Ok(trouble),
-                Pod::Running(name) => pod = name,
-                Pod::Gone if is_silent()? => return Ok("it is gone".into()),
-                Pod::Gone => {
-                    pod.clear();
-                    thread::sleep(RETRY);
+                // It refuses an image that lacks what it needs as soon as it starts.
+                Pod::Ended(why) if self.order.is_some() && self.ask.heard.is_none() => {
+                    bail!(Refusal::of_pod(&why))
                 }
+                Pod::Ended(why) | Pod::Starting(why) => return Ok(why),
+                Pod::Running(_) if failures >= MAX_FAILURES && self.silence()? > LOST_AFTER => {
+                    return Ok(trouble);
+                }
+                Pod::Running(name) => pod = Some(name),
+                Pod::Gone if self.silence()? > LOST_AFTER => return Ok("it is gone".into()),
+                Pod::Gone => thread::sleep(RETRY),
             }
         }
     }
 
-    /// The inner error is the connection's, and the outer one this machine's.
-    fn converse(
-        &mut self,
-        connection: &mut Stream,
-        order: &mut Option<File>,
-        is_stopped: &dyn Fn() -> bool,
-    ) -> Result<Result<()>> {
-        let (card, mut has_order, mut is_quiet) = (self.record.card.clone(), true, true);
-        let sizes = log_sizes(&card)?;
-        for (index, offset) in self.ask.offsets.iter_mut().enumerate() {
-            *offset = sizes[index].saturating_sub(self.record.logs_before[index]).max(*offset);
-        }
+    /// The inner error is the connection's. After the outer one, which is this machine's, the work stays in the pod.
+    fn converse(&mut self, connection: &mut Stream, is_stopped: &dyn Fn() -> bool) -> Result<Result<()>> {
+        let (logs, stream, mut is_first) = (self.record.card.join("logs"), &mut connection.reader, true);
         while self.record.work.ending.is_none() {
             self.ask.stop = is_stopped();
-            let to_send = order.as_mut().filter(|_| !has_order && !self.ask.stop);
-            if !has_order && to_send.is_none() {
-                break;
-            }
-            let (answer, logs, parcel) = match exchange(connection, &mut self.ask, to_send, &self.dir) {
-                Ok(received) => received,
+            // The pod starts its agent on the order, so by then it must have been heard.
+            let order = self.order.as_ref().filter(|_| self.ask.heard.is_some() && !self.ask.stop);
+            let piece = [order.map(|order| self.ask.order.piece(order)).transpose()?.unwrap_or_default()];
+            let answered = wire::send(stream.get_mut(), &self.ask, &piece)
+                .and_then(|()| wire::receive::<Answer, 4>(stream));
+            let (answer, [setup, stdout, stderr, work]) = match answered {
+                Ok(answered) => answered,
                 Err(error) => return Ok(Err(error)),
             };
             self.lock.folder().set_modified(SystemTime::now())?;
-            (self.ask.heard, has_order) = (Some(answer.now), answer.has_order);
-            order.take_if(|_| has_order);
-            if std::mem::take(&mut is_quiet) {
-                disk::remove(&card.join("logs").join(WAITING_FILE))?;
+            self.ask.heard = Some(answer.now);
+            self.ask.order.offset += piece[0].len() as u64;
+            if answer.has_order {
+                self.order = None;
+            } else if self.ask.stop {
+                break;
             }
-            for ((name, piece), offset) in LOGS.iter().zip(logs).zip(&mut self.ask.offsets) {
+            if std::mem::take(&mut is_first) {
+                disk::remove(&logs.join(WAITING_FILE))?;
+            }
+            for ((name, piece), offset) in LOGS.iter().zip([setup, stdout, stderr]).zip(&mut self.ask.logs) {
                 // The card may have been moved by hand.
-                if !piece.is_empty() && card.is_dir() {
-                    disk::append_to(&card.join("logs").join(name))?.write_all(&piece)?;
+                if !piece.is_empty() && logs.is_dir() {
+                    disk::append_to(&logs.join(name))?.write_all(&piece)?;
                 }
                 *offset += piece.len() as u64;
             }
-            if let Some(parcel) = parcel {
-                let Record { repositories, route, work, .. } = &mut self.record;
-                let mut fetched =
-                    Work::unpack(parcel, repositories, &route.run_id, &card.join("output"), &self.dir)
-                        .context("the work is still in its pod, as it could not be stored")?;
-                fetched.commit = fetched.commit.or(work.commit.take());
-                (*work, self.ask.checkpoint) = (fetched, answer.made);
-                self.write_record()?;
+            if !work.is_empty() {
+                self.store(answer.work, &work)
+                    .context("the work is still in its pod, as it could not be stored")?;
             }
         }
         Ok(Ok(()))
+    }
+
+    fn store(&mut self, span: Span, piece: &[u8]) -> Result<()> {
+        self.ask.work = span;
+        self.ask.work.store(piece, &self.parcel)?;
+        if self.ask.work.is_at_end() {
+            let Record { card, repositories, route, work, .. } = &mut self.record;
+            let fetched =
+                Work::unpack(&self.parcel, repositories, &route.run_id, &card.join("output"), &self.dir)?;
+            *work = Work { commit: fetched.commit.or(work.commit.take()), ..fetched };
+            self.write_record()?;
+        }
+        Ok(())
     }
 
     /// Puts what was last fetched on the job's branch, and lets the pod go.
@@ -241,7 +265,7 @@ impl<'a> Remote<'a> {
         };
         if let Some(connection) = &mut connection {
             // Without this the pod waits out its grace, in case its work is still wanted.
-            wire::send(connection.reader.get_mut(), &Ask { leave: true, ..Ask::default() }, io::empty())
+            wire::send(connection.reader.get_mut(), &Ask { leave: true, ..Ask::default() }, &[])
                 .unwrap_or(());
         }
         if let Err(error) = job.patiently(patience, || job.delete()) {
@@ -251,33 +275,6 @@ impl<'a> Remote<'a> {
         disk::remove(&dir.join(RECORD))?;
         Ok((work.ending, saved))
     }
-}
-
-fn exchange(
-    connection: &mut Stream,
-    ask: &mut Ask,
-    order: Option<&mut File>,
-    scratch: &Path,
-) -> Result<(Answer, [Vec<u8>; 3], Option<File>)> {
-    let stream = &mut connection.reader;
-    ask.order = 0;
-    match order {
-        Some(order) => {
-            ask.order = wire::rewound(order)?;
-            wire::send(stream.get_mut(), ask, order)?
-        }
-        None => wire::send(stream.get_mut(), ask, io::empty())?,
-    }
-    let answer: Answer = wire::receive(stream)?.context("the connection was closed")?;
-    let mut logs = <[Vec<u8>; 3]>::default();
-    for (piece, length) in logs.iter_mut().zip(answer.logs) {
-        wire::receive_bytes(&mut *stream, length, MAX_CHUNK, piece)?;
-    }
-    let mut parcel = answer.made.map(|_| tempfile::tempfile_in(scratch)).transpose()?;
-    if let Some(parcel) = &mut parcel {
-        wire::receive_bytes(stream, answer.parcel, MAX_PARCEL, parcel)?;
-    }
-    Ok((answer, logs, parcel))
 }
 
 fn log_sizes(card: &Path) -> Result<[u64; 3]> {

@@ -1,9 +1,10 @@
 //! What the host and a pod say to each other. The host asks and the pod answers, each with a line of JSON and
-//! then the bytes whose lengths the line gives. Nothing is acted on before its last byte, and either side can
-//! start again on a new connection.
+//! then the pieces whose lengths the line gives. No message is large, and either side can go on from where it was
+//! on a new connection.
 
 use std::fs::File;
-use std::io::{self, BufRead, Read, Seek, Write};
+use std::io::{BufRead, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -15,12 +16,14 @@ use crate::disk::MIB;
 
 /// A pod stops its agent when the last of its answers that the host has acknowledged is this old.
 pub const SILENCE: Duration = Duration::from_secs(30);
+/// It keeps its work until that answer is this old, and then exits.
+pub const LINGER: Duration = Duration::from_secs(600);
 
 pub const LOGS: [&str; 3] = ["setup.log", "stdout.log", "stderr.log"];
-/// Of each log, in one answer.
-pub const MAX_CHUNK: u64 = MIB;
+pub const MAX_PIECE: u64 = MIB;
 pub const MAX_PARCEL: u64 = 4095 * MIB;
 
+/// A piece of the order follows.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Ask {
     /// The `now` of the last answer. As the pod's own clock gave it, an ask that was held up renews nothing.
@@ -28,49 +31,73 @@ pub struct Ask {
     pub stop: bool,
     /// The work is safe with the host, and the pod may go. There is no answer.
     pub leave: bool,
-    /// How much of each log the host has.
-    pub offsets: [u64; 3],
-    /// When the checkpoint that the host has was made.
-    pub checkpoint: Option<Timestamp>,
-    /// The length of the order, which follows.
-    pub order: u64,
+    /// How much the host has of each log, and of the work.
+    pub logs: [u64; 3],
+    pub work: Span,
+    /// Where the piece belongs.
+    pub order: Span,
 }
 
+/// A piece of each log follows, and one of the work.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Answer {
     pub now: Timestamp,
     pub has_order: bool,
-    /// The lengths of what follows: a piece of each log, then a parcel.
-    pub logs: [u64; 3],
-    pub parcel: u64,
-    /// When the parcel was made.
-    pub made: Option<Timestamp>,
+    /// Where that piece belongs.
+    pub work: Span,
 }
 
-pub fn send(to: &mut impl Write, message: &impl Serialize, mut rest: impl Read) -> Result<()> {
-    to.write_all((serde_json::to_string(message)? + "\n").as_bytes())?;
-    io::copy(&mut rest, to)?;
+/// A place in a parcel.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Span {
+    /// It differs from one parcel of work to the next.
+    pub name: String,
+    pub offset: u64,
+    pub length: u64,
+}
+
+impl Span {
+    pub fn is_at_end(&self) -> bool {
+        self.offset >= self.length
+    }
+
+    /// The piece of `parcel` that starts here.
+    pub fn piece(&self, parcel: &File) -> Result<Vec<u8>> {
+        let mut piece = vec![0; self.length.saturating_sub(self.offset).min(MAX_PIECE) as usize];
+        parcel.read_exact_at(&mut piece, self.offset)?;
+        Ok(piece)
+    }
+
+    /// Puts a piece here, and moves past it.
+    pub fn store(&mut self, piece: &[u8], parcel: &File) -> Result<()> {
+        ensure!(self.length <= MAX_PARCEL && !self.is_at_end(), "a piece lies outside its parcel");
+        parcel.set_len(self.length)?;
+        parcel.write_all_at(piece, self.offset)?;
+        self.offset += piece.len() as u64;
+        Ok(())
+    }
+}
+
+pub fn send(to: &mut impl Write, message: &impl Serialize, pieces: &[Vec<u8>]) -> Result<()> {
+    let line = serde_json::to_string(&(message, Vec::from_iter(pieces.iter().map(Vec::len))))? + "\n";
+    to.write_all(&[line.into_bytes(), pieces.concat()].concat())?;
     Ok(to.flush()?)
 }
 
-/// `None` means that the other side has gone.
-pub fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> Result<Option<T>> {
+/// A connection that is cut looks like the end of a file, so only the lengths tell a whole message.
+pub fn receive<T: DeserializeOwned, const N: usize>(from: &mut impl BufRead) -> Result<(T, [Vec<u8>; N])> {
     let mut line = String::new();
     from.take(MIB).read_line(&mut line)?;
-    Ok(line.strip_suffix('\n').map(serde_json::from_str).transpose()?)
-}
-
-/// A connection that is cut looks like the end of a file, so only the length tells.
-pub fn receive_bytes(from: impl Read, length: u64, limit: u64, to: &mut impl Write) -> Result<()> {
-    ensure!(length <= limit, "a transfer of {} MiB is past the limit of {} MiB", length / MIB, limit / MIB);
-    ensure!(io::copy(&mut from.take(length), to)? == length, "a transfer was cut short");
-    Ok(())
-}
-
-/// A file's length, with the file ready to be read from its start.
-pub fn rewound(file: &mut File) -> Result<u64> {
-    file.rewind()?;
-    Ok(file.metadata()?.len())
+    ensure!(line.ends_with('\n'), "the connection was closed");
+    let (message, lengths): (T, Vec<u64>) = serde_json::from_str(&line)?;
+    let mut pieces = [const { Vec::new() }; N];
+    for (piece, length) in pieces.iter_mut().zip(lengths) {
+        ensure!(
+            from.take(length.min(MAX_PIECE)).read_to_end(piece)? as u64 == length,
+            "a transfer was cut short"
+        );
+    }
+    Ok((message, pieces))
 }
 
 #[cfg(test)]
@@ -79,14 +106,9 @@ mod tests {
 
     #[test]
     fn a_message_that_is_cut_anywhere_is_never_taken_for_a_whole_one() {
-        let mut sent = Vec::new();
-        send(&mut sent, &Ask { order: 5, ..Ask::default() }, &b"a\nb\0c"[..]).unwrap();
-        let read = |mut bytes: &[u8]| -> Result<Option<Vec<u8>>> {
-            let Some(Ask { order, .. }) = receive(&mut bytes)? else { return Ok(None) };
-            let mut received = Vec::new();
-            receive_bytes(bytes, order, MAX_PARCEL, &mut received).map(|()| Some(received))
-        };
-        assert_eq!(read(&sent).unwrap().unwrap(), b"a\nb\0c");
-        assert!((0..sent.len()).all(|cut| !matches!(read(&sent[..cut]), Ok(Some(_)))));
+        let (pieces, mut sent) = ([b"a\nb".to_vec(), Vec::new(), b"\0c".to_vec()], Vec::new());
+        send(&mut sent, &Answer::default(), &pieces).unwrap();
+        assert_eq!(receive::<Answer, 3>(&mut &sent[..]).unwrap().1, pieces);
+        assert!((0..sent.len()).all(|cut| receive::<Answer, 3>(&mut &sent[..cut]).is_err()));
     }
 }
