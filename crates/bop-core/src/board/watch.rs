@@ -19,6 +19,8 @@ use super::index::Index;
 use super::{Board, State};
 
 const RESCAN: Duration = Duration::from_secs(30);
+/// While files keep changing, they are read this often at most.
+const PACE: Duration = Duration::from_millis(30);
 /// Watches are a scarce resource of the user's. Cards past this many are left to the rescan.
 const MAX_WATCHED_CARDS: usize = 512;
 
@@ -49,6 +51,8 @@ pub struct Watch {
     /// Cards whose insides are watched, because an edit there may let them move.
     watched_cards: HashSet<PathBuf>,
     rescanned: Instant,
+    /// Events are gathered until then.
+    quiet_until: Instant,
 }
 
 impl Watch {
@@ -74,6 +78,7 @@ impl Watch {
             wakes,
             watched_cards: HashSet::new(),
             rescanned: Instant::now(),
+            quiet_until: Instant::now(),
         })
     }
 
@@ -121,13 +126,15 @@ impl Watch {
     /// Sleeps until something changes, or for `patience` at most. Returns whether a card may have changed.
     pub fn wait(&mut self, patience: Option<Duration>) -> Result<bool> {
         let until_rescan = RESCAN.saturating_sub(self.rescanned.elapsed());
-        let first = self
-            .wakes
-            .recv_timeout(patience.map_or(until_rescan, |patience| patience.min(until_rescan)))
-            .ok();
+        let deadline = Instant::now() + patience.map_or(until_rescan, |patience| patience.min(until_rescan));
+        let (mut wakes, mut until) = (Vec::new(), deadline);
+        while let Ok(wake) = self.wakes.recv_timeout(until.saturating_duration_since(Instant::now())) {
+            until = if matches!(wake, Wake::Files(_)) { until.min(self.quiet_until) } else { Instant::now() };
+            wakes.push(wake);
+        }
         let mut rescan = self.rescanned.elapsed() >= RESCAN;
         let mut changed = BTreeSet::new();
-        for wake in first.into_iter().chain(self.wakes.try_iter()) {
+        for wake in wakes {
             match wake {
                 Wake::Stop => self.stopping = true,
                 Wake::Nudge => {}
@@ -147,6 +154,9 @@ impl Watch {
             return self.rescan().map(|()| true);
         }
         changed.iter().for_each(|dir| self.index.refresh(dir));
+        if !changed.is_empty() {
+            self.quiet_until = Instant::now() + PACE;
+        }
         Ok(!changed.is_empty())
     }
 }

@@ -12,6 +12,7 @@ use crate::board::index::Index;
 use crate::board::journal::Today;
 use crate::factory::Factory;
 use crate::format::config::{Config, Executor};
+use crate::format::text::typed;
 use crate::format::{self, names, some_of};
 use crate::machine::Machine;
 use crate::repo::git::{Git, short};
@@ -124,7 +125,8 @@ impl<'a> Planner<'a> {
         }
         if card.task(self.template_specs.as_deref().unwrap_or_default())?.is_empty() {
             let is_mock = matches!(&plan, Plan::Start(adapter) if adapter.provider == MOCK && adapter.program.is_none());
-            let advice = format!("it has no task yet; write one in spec.md, as with `bop edit {}`", card.id);
+            let advice =
+                format!("it has no task yet; write one in spec.md, as with `bop edit {}`", typed(&card.id));
             anyhow::ensure!(is_mock && !card.spec()?.trim().is_empty(), advice);
         }
         Ok(self.halt.clone().map_or(plan, Plan::Wait))
@@ -171,7 +173,7 @@ impl<'a> Planner<'a> {
                 Some(other) if other.state == State::Failed => {
                     return Ok(wait(
                         Until::CardFixed,
-                        format!("blocked by {id}, which failed; `bop retry {id}` lets both go on"),
+                        format!("blocked by {id}, which failed; `bop retry {}` lets both go on", typed(id)),
                     ));
                 }
                 Some(_) => unmerged.push(id),

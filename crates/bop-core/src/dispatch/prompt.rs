@@ -48,10 +48,7 @@ fn render(factory: &Factory, card: &Card, provider: &str, output: &Path) -> Resu
         .filter(|task| !task.is_empty())
         .map_or_else(|| card.spec(), Ok)?;
     let spec = paragraphs([task, section("The spec that was written for it", &refined)]);
-    let mut checks: Vec<_> = factory.settings.config.gate.checks.iter().collect();
-    checks.extend(
-        meta.acceptance_criteria.iter().filter(|own| !factory.settings.config.gate.checks.contains(own)),
-    );
+    let checks = factory.settings.config.checks([meta]);
     let criteria = checks.iter().map(|check| format!("- `{check}`")).collect::<Vec<_>>().join("\n");
     let (context, instructions, memory) =
         (board.system_context()?, board.stage_instructions(meta.stage())?, memory::recall(board)?);

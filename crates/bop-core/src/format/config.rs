@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 
+use super::meta::Meta;
 use super::names;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -123,6 +125,11 @@ impl Default for Kubernetes {
 }
 
 impl Config {
+    /// The board's checks and then those of `cards`, each once.
+    pub fn checks<'a>(&'a self, cards: impl IntoIterator<Item = &'a Meta>) -> IndexSet<&'a String> {
+        let own = cards.into_iter().flat_map(|meta| &meta.acceptance_criteria);
+        self.gate.checks.iter().chain(own).filter(|check| !check.trim().is_empty()).collect()
+    }
     /// The settings, and the keys that are none.
     pub fn parse(text: &str) -> Result<(Self, Vec<String>)> {
         let located = |error: toml::de::Error| {

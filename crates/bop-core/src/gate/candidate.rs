@@ -15,6 +15,8 @@ use crate::format::{names, shorten, some_of, text};
 use crate::repo::TRAILER;
 use crate::repo::git::{Change, Git, Merge, Oid, short};
 
+use crate::workspace::INCLUDE_FILE;
+
 /// A larger file is data, not source that an agent merged by hand.
 const MAX_SCANNED_BYTES: u64 = 8 * MIB;
 
@@ -129,25 +131,13 @@ impl Candidate {
         builds.then(|| format!("no changes: its branch holds nothing that {} lacks", factory.repo.target))
     }
 
-    pub fn checks<'a>(&'a self, factory: &'a Factory) -> impl Iterator<Item = &'a String> {
-        factory
-            .settings
-            .config
-            .gate
-            .checks
-            .iter()
-            .chain(&self.card.meta.acceptance_criteria)
-            .filter(|check| !check.trim().is_empty())
-    }
-
     /// What the job was for, what its agent said of the work, and what it passed.
     pub fn message(&self, factory: &Factory) -> Result<String> {
         let (card, title) = (&self.card, job::title(&self.card));
         let task = card.task(&factory.board.template_specs()?).unwrap_or_default();
         let asked = task.lines().filter(|line| job::as_title(line) != title).collect::<Vec<_>>().join("\n");
-        let mut checks: Vec<_> =
-            self.checks(factory).map(|check| shorten(&check.replace('\n', "; "), 100)).collect();
-        checks.dedup();
+        let checks = factory.settings.config.checks([&card.meta]).into_iter();
+        let checks = Vec::from_iter(checks.map(|check| shorten(&check.replace('\n', "; "), 100)));
         let checks = if checks.is_empty() {
             "Unchecked: it had no checks.".into()
         } else {
@@ -172,7 +162,7 @@ fn protected(factory: &Factory, changes: &[Change]) -> Result<Vec<String>> {
     let patterns = factory.settings.config.gate.protected_paths()?;
     let board = factory.board.dir().strip_prefix(&factory.repo.at.root).ok();
     // Where file names ignore case, `.Cards` is the board too.
-    let settings = [Path::new(crate::board::FOLDER), Path::new(".worktreeinclude")].into_iter().chain(board);
+    let settings = [Path::new(crate::board::FOLDER), Path::new(INCLUDE_FILE)].into_iter().chain(board);
     let is_protected = |path: &Path| {
         let is_setting =
             |above: &Path| settings.clone().any(|setting| above.as_os_str().eq_ignore_ascii_case(setting));

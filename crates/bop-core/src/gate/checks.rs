@@ -50,14 +50,8 @@ pub fn run(
     mut interrupt: impl FnMut() -> Result<bool>,
 ) -> Result<Checked> {
     let config = &factory.settings.config;
-    let mut commands: Vec<(&String, bool)> =
-        config.workspace.setup.iter().map(|command| (command, true)).collect();
-    let setup_count = commands.len();
-    let own = cards.iter().flat_map(|card| &card.meta.acceptance_criteria).map(|command| (command, false));
-    let mut seen = std::collections::HashSet::new();
-    let checks = config.gate.checks.iter().map(|command| (command, true)).chain(own);
-    commands.extend(checks.filter(|(command, _)| !command.trim().is_empty() && seen.insert(*command)));
-    if commands.len() == setup_count {
+    let checks = config.checks(cards.iter().map(|card| &card.meta));
+    if checks.is_empty() {
         return Ok(Checked::Passed);
     }
 
@@ -81,7 +75,7 @@ pub fn run(
         format::now()
     );
     let mut checked = Checked::Passed;
-    for (command, is_shared) in commands {
+    for command in config.workspace.setup.iter().chain(checks) {
         disk::remove(&output_file)?;
         let tree = workspace.spawn(&mut workspace.shell(machine, command, &output_file)?)?;
         let ending = tree.supervise(TICK, |elapsed| {
@@ -104,6 +98,7 @@ pub fn run(
                 .unwrap_or_default();
         transcript += &format!("$ {command}\n{output}bop: it {}\n", how.as_deref().unwrap_or("passed"));
         if let Some(how) = how {
+            let is_shared = config.workspace.setup.contains(command) || config.gate.checks.contains(command);
             checked = Checked::Failed(Failure { command: command.clone(), how, output, is_shared });
             break;
         }

@@ -27,6 +27,7 @@ use crate::factory::{self, Factory, Log, Next, Shift};
 use crate::format::config::Config;
 use crate::format::meta::{Run, StageStatus};
 use crate::format::names;
+use crate::format::text::typed;
 use crate::machine::Machine;
 use crate::process;
 use crate::repo::git::{Git, Oid};
@@ -95,7 +96,7 @@ pub fn approve(factory: &Factory, id: &str) -> Result<Card> {
         State::Done if is_finished(&card) => {}
         State::Merged => bail!("{id} has merged already"),
         State::Failed => {
-            bail!("{id} has failed, so there is nothing to approve; `bop retry {id}` runs it again")
+            bail!("{id} has failed, so there is nothing to approve; `bop retry {}` runs it again", typed(id))
         }
         _ => bail!(
             "{id} is not finished, and an approval is for a finished commit; approve it when it waits in done/"
@@ -141,6 +142,8 @@ struct Gate {
     config: Config,
     built: Built,
     odds: search::Odds,
+    /// The reason that jobs were given when the bare target last failed.
+    red: Option<String>,
     /// Whether a run of the checks has been given up for a larger batch since the last landing.
     restarted: bool,
     moved_any: bool,

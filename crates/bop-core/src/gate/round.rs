@@ -1,6 +1,6 @@
 //! One round of the gate: the waiting jobs are stacked on the target, tested, and landed or turned away.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::candidate::Candidate;
 use super::checks::{self, Checked, Failure};
 use super::land::{self, Landed, Landing};
-use super::search::{self, Odds, Trial};
+use super::search::{self, Culprit, Odds, Trial};
 use super::stack::{Instead, Layer, Stack};
 use super::{Gate, Retry, finished_jobs};
 use crate::board::State;
@@ -25,8 +25,6 @@ use crate::repo::git::{Git, Oid};
 /// How much of the end of a failed check's output its agent is shown.
 const FINDINGS_BYTES: usize = 8 * KIB as usize;
 
-const NOT_TO_BLAME: &str = "so no job is to blame; it is tried again later";
-
 /// How a trial failed, and how often the board's checks had passed by then.
 type Failed = (Failure, usize);
 
@@ -37,6 +35,7 @@ pub struct Round<'a, 'b> {
     jobs: Vec<Candidate>,
     /// Jobs that have left this round.
     gone: Vec<bool>,
+    landed: HashSet<usize>,
     survey: Survey,
     /// Commits that have failed.
     failures: HashMap<Oid, Failure>,
@@ -64,6 +63,7 @@ impl<'a, 'b> Round<'a, 'b> {
             git,
             jobs,
             gone,
+            landed: HashSet::new(),
             survey,
             failures: HashMap::new(),
             passes: 0,
@@ -77,13 +77,16 @@ impl<'a, 'b> Round<'a, 'b> {
         let all: Vec<_> = (0..self.jobs.len()).collect();
         // Jobs that have each failed on a red target before need not each be tried on it again.
         let is_held_by_red = |job: &Candidate| {
-            job.card.meta.hold_reason.as_ref().is_some_and(|reason| reason.ends_with(NOT_TO_BLAME))
+            self.gate.red.as_ref().is_some_and(|red| job.card.meta.hold_reason.as_ref() == Some(red))
         };
         let mut was_red = self.jobs.iter().all(is_held_by_red);
         let mut odds = self.gate.odds;
         let trial = |jobs: &[usize]| match self.trial(jobs)? {
             failed @ Trial::Failed { .. } if std::mem::take(&mut was_red) => match self.check_target()? {
-                Checked::Failed(red) => self.hold_all(jobs, &self.blame_target(&red)),
+                Checked::Failed(red) => {
+                    let reason = self.blame_target(&red);
+                    self.hold_all(jobs, &reason)
+                }
                 Checked::Interrupted => Ok(Trial::Abandoned),
                 Checked::Passed => Ok(failed),
             },
@@ -95,10 +98,10 @@ impl<'a, 'b> Round<'a, 'b> {
     }
 
     /// Turns away the jobs that failed on their own, unless the target or a flaky check is to blame.
-    fn judge(&mut self, culprits: Vec<(usize, Failed)>) -> Result<()> {
+    fn judge(&mut self, culprits: Vec<Culprit<usize, Failed>>) -> Result<()> {
         // How the bare target fails, if it does.
         let mut red: Option<Failure> = None;
-        for (job, (mut failure, passes)) in culprits {
+        for Culprit { job, failure: (mut failure, passes), shared } in culprits {
             if failure.is_shared {
                 // A later pass was a try of what is now the bare target.
                 if passes == self.passes && red.is_none() {
@@ -109,10 +112,17 @@ impl<'a, 'b> Round<'a, 'b> {
                     }
                 }
                 if let Some(red) = &red {
-                    self.hold(job, self.blame_target(red), Retry::Later)?;
+                    let reason = self.blame_target(red);
+                    self.hold(job, reason, Retry::Later)?;
                     self.gate.odds = Odds::default();
                     continue;
                 }
+            }
+            // It has had its second try if it failed before the target last passed, beside a job that has landed.
+            let has_failed_before = shared.is_some_and(|(other, (earlier, then))| {
+                self.landed.contains(&other) && earlier.command == failure.command && then < passes
+            });
+            if failure.is_shared && !has_failed_before {
                 self.failures.clear();
                 self.second_try = Some(failure.command.clone());
                 let retried = self.trial(&[job]);
@@ -136,8 +146,12 @@ impl<'a, 'b> Round<'a, 'b> {
         Ok(())
     }
 
-    fn blame_target(&self, red: &Failure) -> String {
-        format!("{} on {} itself, {NOT_TO_BLAME}", red.reason(), self.shift.factory.repo.target)
+    fn blame_target(&mut self, red: &Failure) -> String {
+        let (failure, target) = (red.reason(), &self.shift.factory.repo.target);
+        self.gate
+            .red
+            .insert(format!("{failure} on {target} itself, so no job is to blame; it is tried again later"))
+            .clone()
     }
 
     /// Lands the upstream's new commits, when no job is there to bring them along.
@@ -215,16 +229,17 @@ impl<'a, 'b> Round<'a, 'b> {
         let _landing = land::lock_landing(&self.shift.factory.board)?;
         if self.is_unchanged(job)? {
             let stuck =
-                land::finish(&self.shift.factory, &self.git, &[self.landed(job, commit)], self.shift.log)?;
+                land::finish(&self.shift.factory, &self.git, &[self.landing(job, commit)], self.shift.log)?;
             stuck.into_iter().try_for_each(Err)?;
             self.gate.moved_any = true;
         }
         Ok(())
     }
 
-    fn landed(&self, job: usize, commit: Option<Oid>) -> Landed {
+    fn landing(&self, job: usize, commit: Option<Oid>) -> Landed {
         let candidate = &self.jobs[job];
-        let unchecked = commit.is_some() && candidate.checks(&self.shift.factory).next().is_none();
+        let unchecked =
+            commit.is_some() && self.shift.factory.settings.config.checks([&candidate.card.meta]).is_empty();
         let turn = Run { end_commit: commit.clone(), ..self.turn(job, Outcome::Success) };
         Landed { card: candidate.card.id.clone(), head: candidate.head.clone(), commit, unchecked, turn }
     }
@@ -301,13 +316,14 @@ impl<'a, 'b> Round<'a, 'b> {
         let jobs = stack
             .layers
             .iter()
-            .map(|Layer { job, commit, .. }| self.landed(*job, Some(commit.clone())))
+            .map(|Layer { job, commit, .. }| self.landing(*job, Some(commit.clone())))
             .collect();
         let changes = self.git.changes(stack.old.as_ref().unwrap_or(&stack.top), &stack.top)?;
         let landing = Landing { old: stack.old.clone(), new: stack.top.clone(), jobs };
         match landing.carry_out(factory, &self.git, &changes, self.shift.log)? {
             Advance::Done => {
                 stack.layers.iter().for_each(|Layer { job, .. }| self.gone[*job] = true);
+                self.landed.extend(stack.jobs());
                 (self.passes, self.gate.moved_any, self.gate.restarted) = (self.passes + 1, true, false);
                 Ok(Trial::Cleared)
             }

@@ -3,7 +3,8 @@
 //! A card needs about thirty small answers from the repository, and a git process for each would cost more than all
 //! the rest of its run. Whatever takes judgement, such as merging a file's lines or moving a ref, is left to git.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::Permissions;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
@@ -27,12 +28,16 @@ const NEAR_COMMITS: usize = 256;
 /// As many symbolic refs in a row as git follows.
 const MAX_SYMREFS: usize = 5;
 
+/// Its tree, and its parent if it has just one.
+type Commit = (ObjectId, Option<ObjectId>);
 type Entries = BTreeMap<BString, (EntryKind, ObjectId)>;
 
 pub struct Objects {
     git_dir: PathBuf,
     hash: Hash,
     store: gix_odb::Handle,
+    /// Each job of a batch walks past the same commits.
+    commits: RefCell<HashMap<ObjectId, Commit>>,
 }
 
 fn parse(oid: &str) -> Result<ObjectId> {
@@ -55,7 +60,7 @@ impl Objects {
     fn with_hash(git_dir: &Path, hash: Hash) -> Result<Self> {
         let store = gix_odb::at(git_dir.join("objects"), hash)
             .with_context(|| format!("cannot read the objects in {}", git_dir.display()))?;
-        Ok(Self { git_dir: git_dir.to_owned(), hash, store })
+        Ok(Self { git_dir: git_dir.to_owned(), hash, store, commits: RefCell::default() })
     }
 
     fn refs(&self) -> gix_ref::file::Store {
@@ -100,23 +105,30 @@ impl Objects {
         parse(oid).is_ok_and(|oid| oid.kind() == self.hash && self.store.exists(&oid))
     }
 
-    /// A commit's tree and parents.
-    fn commit(&self, oid: ObjectId) -> Result<(ObjectId, Vec<ObjectId>)> {
+    fn commit(&self, oid: ObjectId) -> Result<Commit> {
+        if let Some(&known) = self.commits.borrow().get(&oid) {
+            return Ok(known);
+        }
         let mut bytes = Vec::new();
         let mut commit = self
             .store
             .find_commit_iter(&oid, &mut bytes)
             .with_context(|| format!("the commit {oid} is missing"))?;
-        Ok((commit.tree_id()?, commit.parent_ids().collect()))
+        let (tree, parents) = (commit.tree_id()?, Vec::from_iter(commit.parent_ids()));
+        Ok(*self
+            .commits
+            .borrow_mut()
+            .entry(oid)
+            .or_insert((tree, parents.first().copied().filter(|_| parents.len() == 1))))
     }
 
     /// The tree of a commit, or a tree itself.
     fn tree(&self, oid: &str) -> Result<ObjectId> {
         let oid = parse(oid)?;
-        match self.store.try_header(&oid)? {
+        self.commit(oid).map(|(tree, _)| tree).or_else(|error| match self.store.try_header(&oid)? {
             Some(header) if header.kind == Kind::Tree => Ok(oid),
-            _ => Ok(self.commit(oid)?.0),
-        }
+            _ => Err(error),
+        })
     }
 
     pub fn tree_of(&self, commit: &str) -> Result<Oid> {
@@ -197,10 +209,7 @@ impl Objects {
                     return Ok(Some(commit.to_string()));
                 }
                 // A shallow clone's history ends in a commit that is missing.
-                *end = self
-                    .commit(commit)
-                    .ok()
-                    .and_then(|(_, parents)| parents.first().copied().filter(|_| parents.len() == 1));
+                *end = self.commit(commit).ok().and_then(|(_, parent)| parent);
             }
         }
         Ok(None)
