@@ -1,6 +1,7 @@
 //! All that the dispatcher, a runner and the gate work with, and the loop that the two services share.
 
 use std::collections::HashSet;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -35,8 +36,11 @@ pub struct Factory {
 impl Factory {
     pub fn open(board: &Board, machine: &Machine) -> Result<Self> {
         let settings = board.settings()?;
-        let repo = Repo::open(board, &settings.config)?;
-        let confinement = Confinement::probe(&settings.config.sandbox);
+        let (repo, confinement) = thread::scope(|scope| {
+            let probe = scope.spawn(|| Confinement::probe(&settings.config.sandbox));
+            (Repo::open(board, &settings.config), probe.join().expect("probing does not panic"))
+        });
+        let repo = repo?;
         let pool = Pool::of(machine, board, &repo)?;
         Ok(Self { board: board.clone(), settings, repo, confinement, pool })
     }

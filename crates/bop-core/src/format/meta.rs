@@ -284,7 +284,6 @@ impl Meta {
         stray.into_iter().chain(self.stage_chain.iter().map(String::as_str)).collect()
     }
 
-    /// Where the current stage is in [`Self::chain`], from 0.
     pub fn reviews(&self) -> bool {
         self.stage() == super::report::REVIEW_STAGE
     }
@@ -294,6 +293,7 @@ impl Meta {
         self.stage_budgets.get(self.stage()).copied().filter(|&budget| budget > 0)
     }
 
+    /// Where the current stage is in [`Self::chain`], from 0.
     pub fn stage_index(&self) -> usize {
         self.stage_chain.iter().position(|stage| stage == self.stage()).unwrap_or(0)
     }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::world::{World, assert_has, write_program};
+use crate::world::{BOP, World, assert_has, write_program};
 
 fn land(world: &World, id: &str) {
     world.card(id, json!({}));
@@ -45,6 +45,29 @@ fn a_shallow_clone_works() {
     world.implementer(COMMITTER);
     land(&world, "a");
     assert_eq!(world.sh("git fsck --no-dangling; git rev-list --count main; cat one two"), "2\n1\n2");
+}
+
+#[test]
+fn packed_and_symbolic_refs_are_read_and_an_agents_packed_commits_are_kept() {
+    let world = World::new();
+    world.sh("git symbolic-ref refs/heads/alias refs/heads/theirs; git branch theirs; git gc -q");
+    world.implementer("echo 1 > one; git add one; git commit -qm 'its own'; git gc -q; exit 1");
+    world.card("a", json!({ "worktree_branch": "alias" }));
+    world.fails(&["run"]);
+    assert_eq!(world.sh("git fsck --no-dangling; git log --format=%s main..theirs"), "its own");
+}
+
+#[test]
+fn what_bop_writes_to_a_shared_repository_is_shared() {
+    let world = World::empty("repo");
+    world.git(&["init", "-qb", "main", "--shared=group"]);
+    world.commit("README.md", "# Demo\n");
+    world.init();
+    world.implementer(COMMITTER);
+    world.card("a", json!({}));
+    world.sh(&format!("umask 077; '{BOP}' run"));
+    world.expect("a", "merged");
+    assert_eq!(world.sh("find .git/objects -type d ! -perm -070 -o -type f ! -perm -040"), "");
 }
 
 fn with_submodule() -> World {
@@ -277,13 +300,16 @@ fn init_proposes_to_install_what_a_python_projects_tests_need() {
 
 #[test]
 fn a_partial_clone_fetches_what_a_workspace_needs() {
-    let mut world = World::new();
-    world.commit("far/file", "old\n");
-    world.commit("far/file", "far\n");
-    world.sh(r#"git config uploadpack.allowFilter true; git clone -q --sparse --filter=blob:none "file://$PWD" ../partial"#);
-    world.repo.set_file_name("partial");
-    world.init();
-    world.implementer(&format!("{COMMITTER}; cp far/file two"));
-    land(&world, "a");
-    assert_eq!(world.sh("cat one two"), "1\nfar");
+    for filter in ["blob:none", "tree:0"] {
+        let mut world = World::new();
+        world.commit("far/file", "old\n");
+        world.commit("far/file", "far\n");
+        let clone = format!(r#"git clone -q --sparse --filter={filter} "file://$PWD" ../partial"#);
+        world.sh(&format!("git config uploadpack.allowFilter true; {clone}"));
+        world.repo.set_file_name("partial");
+        world.init();
+        world.implementer(&format!("{COMMITTER}; cp far/file two"));
+        land(&world, "a");
+        assert_eq!(world.sh("cat one two"), "1\nfar");
+    }
 }

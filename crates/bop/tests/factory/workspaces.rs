@@ -91,6 +91,11 @@ fn files_land_whatever_the_agent_did_to_its_repository() {
         "rm -rf .git; git init -q; git add .; git commit -qm fresh",
         "git add .; git commit -qm work; rm -rf .git/objects/??",
         "echo nonsense > .git/HEAD",
+        "rm .git/HEAD; mkfifo .git/HEAD",
+        "git add .; git commit -qm work; for object in .git/objects/??/*; do rm -f $object; : > $object; done",
+        "git add .; git commit -qm work; set .git/objects/??/*; cp -f $1 $2",
+        "git add .; git commit -qm work; git repack -qdl; for pack in .git/objects/pack/*.pack; do
+            head -c 40 $pack > $TMPDIR/cut; mv -f $TMPDIR/cut $pack; done",
         "git init -q sub; git -C sub add .; git -C sub commit -qm sub; git add .; git commit -qm pointer",
         "git init -q sub; git -C sub add .; git -C sub commit -qm sub; git add .; git commit -qm pointer; rm -rf sub/.git",
     ] {
@@ -99,6 +104,7 @@ fn files_land_whatever_the_agent_did_to_its_repository() {
         world.card("a", json!({}));
         world.ok(&["run"]);
         assert_eq!(files(&world, "main"), "README.md sub/work", "{harm}");
+        world.git(&["fsck", "--no-dangling"]);
     }
 }
 

@@ -178,3 +178,15 @@ fn a_jj_bookmark_lands_by_hand_unless_it_has_conflicts() {
         assert_has(&world.fails(&["land", "other"]), &["other has conflicts"]);
     }
 }
+
+/// It needs git 2.45.
+#[test]
+fn a_repository_with_reftables_works() {
+    let world = World::empty("repo");
+    world.git(&["init", "-qb", "main", "--ref-format=reftable"]);
+    world.commit("README.md", "# Demo\n");
+    world.init();
+    world.card("a", json!({ "stage_chain": ["implement", "qa"] }));
+    land(&world, "b");
+    assert_eq!(world.sh("git fsck --no-dangling; cat a.txt b.txt; git branch"), "a\nb\n* main");
+}
