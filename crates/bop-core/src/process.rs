@@ -84,7 +84,7 @@ pub fn capture(command: &mut Command, input: &[u8], limit: Duration) -> Result<O
 /// The second half of [`capture`], for a child that has been started.
 pub fn collect(mut child: Child, input: &[u8], limit: Duration) -> Result<Option<Output>> {
     let group = Pid::from_child(&child);
-    let stdin = child.stdin.take();
+    let stdin = child.stdin.take().filter(|_| !input.is_empty());
     let (finished, wait) = mpsc::channel::<()>();
     thread::scope(|scope| {
         let feeder = stdin.map(|mut stdin| scope.spawn(move || stdin.write_all(input)));

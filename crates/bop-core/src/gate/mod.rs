@@ -142,8 +142,6 @@ struct Gate {
     config: Config,
     built: Built,
     odds: search::Odds,
-    /// The reason that jobs were given when the bare target last failed.
-    red: Option<String>,
     /// Whether a run of the checks has been given up for a larger batch since the last landing.
     restarted: bool,
     moved_any: bool,

@@ -25,6 +25,9 @@ use crate::repo::git::{Git, Oid};
 /// How much of the end of a failed check's output its agent is shown.
 const FINDINGS_BYTES: usize = 8 * KIB as usize;
 
+/// It ends the reason of each job that a red target holds, by which a later gate knows them too.
+const NOT_TO_BLAME: &str = "so no job is to blame; it is tried again later";
+
 /// How a trial failed, and how often the board's checks had passed by then.
 type Failed = (Failure, usize);
 
@@ -77,16 +80,13 @@ impl<'a, 'b> Round<'a, 'b> {
         let all: Vec<_> = (0..self.jobs.len()).collect();
         // Jobs that have each failed on a red target before need not each be tried on it again.
         let is_held_by_red = |job: &Candidate| {
-            self.gate.red.as_ref().is_some_and(|red| job.card.meta.hold_reason.as_ref() == Some(red))
+            job.card.meta.hold_reason.as_ref().is_some_and(|reason| reason.ends_with(NOT_TO_BLAME))
         };
         let mut was_red = self.jobs.iter().all(is_held_by_red);
         let mut odds = self.gate.odds;
         let trial = |jobs: &[usize]| match self.trial(jobs)? {
             failed @ Trial::Failed { .. } if std::mem::take(&mut was_red) => match self.check_target()? {
-                Checked::Failed(red) => {
-                    let reason = self.blame_target(&red);
-                    self.hold_all(jobs, &reason)
-                }
+                Checked::Failed(red) => self.hold_all(jobs, &self.blame_target(&red)),
                 Checked::Interrupted => Ok(Trial::Abandoned),
                 Checked::Passed => Ok(failed),
             },
@@ -112,15 +112,16 @@ impl<'a, 'b> Round<'a, 'b> {
                     }
                 }
                 if let Some(red) = &red {
-                    let reason = self.blame_target(red);
-                    self.hold(job, reason, Retry::Later)?;
+                    self.hold(job, self.blame_target(red), Retry::Later)?;
                     self.gate.odds = Odds::default();
                     continue;
                 }
             }
-            // It has had its second try if it failed before the target last passed, beside a job that has landed.
+            // It has had its second try if it failed between two passes, beside a job that has landed.
             let has_failed_before = shared.is_some_and(|(other, (earlier, then))| {
-                self.landed.contains(&other) && earlier.command == failure.command && then < passes
+                self.landed.contains(&other)
+                    && earlier.command == failure.command
+                    && (1..passes).contains(&then)
             });
             if failure.is_shared && !has_failed_before {
                 self.failures.clear();
@@ -146,12 +147,8 @@ impl<'a, 'b> Round<'a, 'b> {
         Ok(())
     }
 
-    fn blame_target(&mut self, red: &Failure) -> String {
-        let (failure, target) = (red.reason(), &self.shift.factory.repo.target);
-        self.gate
-            .red
-            .insert(format!("{failure} on {target} itself, so no job is to blame; it is tried again later"))
-            .clone()
+    fn blame_target(&self, red: &Failure) -> String {
+        format!("{} on {} itself, {NOT_TO_BLAME}", red.reason(), self.shift.factory.repo.target)
     }
 
     /// Lands the upstream's new commits, when no job is there to bring them along.

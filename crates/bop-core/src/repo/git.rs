@@ -109,6 +109,8 @@ impl Git {
             git.env("GIT_DIR", git_dir).env("GIT_WORK_TREE", &self.tree);
         }
         git.envs([("LC_ALL", "C"), ("GIT_TERMINAL_PROMPT", "0"), ("GIT_LITERAL_PATHSPECS", "1")]);
+        // As in bop's own reading, an object is what its name says.
+        git.env("GIT_NO_REPLACE_OBJECTS", "1");
         // Looking must not take the lock on the user's index.
         git.env("GIT_OPTIONAL_LOCKS", "0");
         let always = [
@@ -129,10 +131,15 @@ impl Git {
 
     /// Runs git to its end, whatever its status.
     pub fn attempt<S: AsRef<OsStr>>(&self, args: &[S], input: &[u8]) -> Result<Output> {
-        let output = process::capture(&mut self.command(args), input, TIME_LIMIT)?;
+        let mut git = self.command(args);
+        Self::finish(args[0].as_ref(), git.stdin(Stdio::piped()).stdout(Stdio::piped()), input)
+    }
+
+    fn finish(name: impl AsRef<OsStr>, git: &mut Command, input: &[u8]) -> Result<Output> {
+        let output = process::collect(process::spawn(git.stderr(Stdio::piped()))?, input, TIME_LIMIT)?;
         process::crash_point();
         output.with_context(|| {
-            format!("git {} took more than {} s", args[0].as_ref().display(), TIME_LIMIT.as_secs())
+            format!("git {} took more than {} s", name.as_ref().display(), TIME_LIMIT.as_secs())
         })
     }
 
@@ -172,13 +179,23 @@ impl Git {
             return Ok(Some(revision.to_ascii_lowercase()));
         }
         let wanted = format!("{revision}^{{object}}");
-        let output = self.attempt(&["rev-parse", "--verify", "--quiet", "--end-of-options", &wanted], &[])?;
-        Ok(output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim_end().to_owned()))
+        let mut git = self.command(&["rev-parse", "--verify", "--quiet", "--end-of-options", &wanted]);
+        // A partial clone would otherwise wait on the network.
+        let output =
+            Self::finish("rev-parse", git.env("GIT_NO_LAZY_FETCH", "1").stdout(Stdio::piped()), &[])?;
+        if output.status.code() == Some(1) {
+            return Ok(None);
+        }
+        Ok(Some(String::from_utf8(succeeded("rev-parse".as_ref(), output)?)?.trim_end().to_owned()))
     }
 
     pub fn branch(&self, name: &str) -> Result<Option<Oid>> {
         let (objects, name) = (self.objects()?, branch_ref(name));
-        if objects.has_reftable() { self.lookup(&name) } else { objects.follow(&name) }
+        // git also has the last word on a ref that is broken.
+        (!objects.has_reftable())
+            .then(|| objects.follow(&name).ok())
+            .flatten()
+            .map_or_else(|| self.lookup(&name), Ok)
     }
 
     pub fn tree_of(&self, commit: &str) -> Result<Oid> {
@@ -267,18 +284,18 @@ impl Git {
     pub fn pack(&self, revisions: &str, to: File) -> Result<()> {
         let mut pack =
             self.command(&["pack-objects", "--revs", "--stdout", "--window=0", "--delta-base-offset", "-q"]);
-        self.finish("pack-objects", pack.stdin(Stdio::piped()).stdout(to), revisions)
+        let output =
+            Self::finish("pack-objects", pack.stdin(Stdio::piped()).stdout(to), revisions.as_bytes())?;
+        succeeded("pack-objects".as_ref(), output).map(drop)
     }
 
     /// Runs a command that reads a pack.
     pub fn read_pack(&self, args: &[&str], pack: File) -> Result<()> {
-        self.finish(args[0], self.command(args).stdin(pack).stdout(Stdio::null()), "")
-    }
-
-    fn finish(&self, name: &str, command: &mut Command, input: &str) -> Result<()> {
-        let output =
-            process::collect(process::spawn(command.stderr(Stdio::piped()))?, input.as_bytes(), TIME_LIMIT)?;
-        succeeded(name.as_ref(), output.with_context(|| format!("git {name} took too long"))?).map(drop)
+        succeeded(
+            args[0].as_ref(),
+            Self::finish(args[0], self.command(args).stdin(pack).stdout(Stdio::null()), &[])?,
+        )
+        .map(drop)
     }
 }
 

@@ -5,19 +5,20 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::fs::Permissions;
+use std::fs::{File, Permissions};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use gix_index::hash::{Kind as Hash, ObjectId};
 use gix_object::bstr::BString;
 use gix_object::tree::{Entry, EntryKind};
-use gix_object::{Exists, Find, FindExt, FindHeader, Kind, ObjectRef, Tree, WriteTo};
+use gix_object::{Exists, Find, FindExt, FindHeader, Kind, ObjectRef, Tree, TreeRef, WriteTo};
 use gix_ref::{FullName, Target};
 
 use super::git::{self, Change, Oid};
@@ -52,13 +53,18 @@ impl Objects {
         Self::with_hash(git_dir, if is_sha256 { Hash::Sha256 } else { Hash::Sha1 })
     }
 
-    /// Another repository of the same kind. Its settings are not read.
+    /// Another repository of the same kind, which nothing is changing. Its settings are not read.
     pub fn beside(&self, git_dir: &Path) -> Result<Self> {
-        Self::with_hash(git_dir, self.hash)
+        let mut other = Self::with_hash(git_dir, self.hash)?;
+        other.store.refresh_never();
+        Ok(other)
     }
 
     fn with_hash(git_dir: &Path, hash: Hash) -> Result<Self> {
-        let store = gix_odb::at(git_dir.join("objects"), hash)
+        // The folder that bop was started in may be gone.
+        let options =
+            gix_odb::store::init::Options { current_dir: Some(git_dir.to_owned()), ..Default::default() };
+        let store = gix_odb::at_opts(git_dir.join("objects"), hash, None, options)
             .with_context(|| format!("cannot read the objects in {}", git_dir.display()))?;
         Ok(Self { git_dir: git_dir.to_owned(), hash, store, commits: RefCell::default() })
     }
@@ -93,12 +99,12 @@ impl Objects {
         Ok(None)
     }
 
+    /// As git does, this passes over refs that are broken.
     pub fn branch_tips(&self) -> Result<Vec<Oid>> {
-        let mut tips = Vec::new();
-        for branch in self.refs().iter()?.prefixed("refs/heads/".try_into()?)? {
-            tips.extend(branch?.target.try_id().map(|tip| tip.to_string()));
-        }
-        Ok(tips)
+        let refs = self.refs();
+        let all = refs.iter()?;
+        let branches = all.prefixed("refs/heads/".try_into()?)?.flatten();
+        Ok(branches.filter_map(|branch| Some(branch.target.try_id()?.to_string())).collect())
     }
 
     pub fn has(&self, oid: &str) -> bool {
@@ -142,11 +148,7 @@ impl Objects {
             git::Git::at(&self.git_dir, &self.git_dir)
                 .attempt(&["cat-file", "-e", &tree.to_string()], &[])?;
         }
-        let entries = self.store.find_tree(&tree, &mut bytes)?.entries;
-        Ok(entries
-            .iter()
-            .map(|entry| (entry.filename.into(), (entry.mode.kind(), entry.oid.into())))
-            .collect())
+        entries_of(&self.store.find_tree(&tree, &mut bytes)?)
     }
 
     /// What `commit` has at `path`.
@@ -205,11 +207,12 @@ impl Objects {
         for _ in 0..NEAR_COMMITS {
             for end in &mut ends {
                 let Some(commit) = *end else { continue };
-                if !seen.insert(commit) {
+                // A shallow clone's history ends in a commit that is missing.
+                let found = self.commit(commit).ok();
+                if found.is_some() && !seen.insert(commit) {
                     return Ok(Some(commit.to_string()));
                 }
-                // A shallow clone's history ends in a commit that is missing.
-                *end = self.commit(commit).ok().and_then(|(_, parent)| parent);
+                *end = found.and_then(|(_, parent)| parent);
             }
         }
         Ok(None)
@@ -264,12 +267,15 @@ impl Objects {
     /// Writes a loose object. The library's own way would not sync it.
     fn write(&self, kind: Kind, bytes: &[u8]) -> Result<ObjectId> {
         let oid = gix_object::compute_hash(self.hash, kind, bytes)?;
+        let (name, objects) = (oid.to_string(), self.git_dir.join("objects"));
+        let (folder, path) = (objects.join(&name[..2]), objects.join(&name[..2]).join(&name[2..]));
         if self.store.exists(&oid) {
+            // This keeps `git gc` from pruning a loose one that nothing has used for long.
+            File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).unwrap_or(());
             return Ok(oid);
         }
-        let (name, objects) = (oid.to_string(), self.git_dir.join("objects"));
         // Where a repository is shared, its folder shows with whom.
-        let (folder, shared) = (objects.join(&name[..2]), fs_err::metadata(&objects)?.permissions());
+        let shared = fs_err::metadata(&objects)?.permissions();
         if fs_err::create_dir(&folder).is_ok() {
             fs_err::set_permissions(&folder, shared.clone())?;
         }
@@ -282,44 +288,50 @@ impl Objects {
             let file = packer.finish()?;
             file.as_file().set_permissions(Permissions::from_mode(shared.mode() & 0o444))?;
             file.as_file().sync_all()?;
-            Ok(file.persist(folder.join(&name[2..])).map(drop)?)
+            Ok(file.persist(&path).map(drop)?)
         };
         attempt().with_context(|| format!("cannot write an object in {}", objects.display()))?;
         process::crash_point();
         Ok(oid)
     }
 
-    /// Copies all that `tip` needs from `source`, and checks each object against its name. An object is written
-    /// after those that it refers to, so one that is here is whole.
-    pub fn import(&self, source: &Self, tip: &str) -> Result<()> {
+    /// Copies what `source` holds of the history of `tip`, down to the `known` commits, and checks each object
+    /// against its name. All the rest must be here.
+    pub fn import(&self, source: &Self, tip: &str, known: &[&str]) -> Result<()> {
+        let mut seen = known.iter().map(|commit| parse(commit)).collect::<Result<HashSet<_>>>()?;
         let (mut wanted, mut bytes) = (vec![parse(tip)?], Vec::new());
-        while let Some(&oid) = wanted.last() {
-            if !self.store.exists(&oid) {
-                let object = source.store.find(&oid, &mut bytes)?;
-                object.verify_checksum(&oid)?;
-                let mut needs: Vec<ObjectId> = match object.decode()? {
-                    ObjectRef::Commit(commit) => commit.parents().chain([commit.tree()]).collect(),
-                    ObjectRef::Tree(tree) => tree
-                        .entries
-                        .iter()
-                        .filter(|it| !it.mode.is_commit())
-                        .map(|it| it.oid.into())
-                        .collect(),
-                    ObjectRef::Tag(tag) => vec![tag.target()],
-                    ObjectRef::Blob(_) => Vec::new(),
-                };
-                needs.retain(|need| !self.store.exists(need));
-                if !needs.is_empty() {
-                    wanted.extend(needs);
-                    continue;
-                }
-                self.write(object.kind, object.data)?;
+        while let Some(oid) = wanted.pop() {
+            if !seen.insert(oid) {
+                continue;
             }
-            wanted.pop();
+            let Some(object) = source.store.try_find(&oid, &mut bytes)? else {
+                ensure!(self.store.exists(&oid), "the object {oid} is missing");
+                continue;
+            };
+            object.verify_checksum(&oid)?;
+            match object.decode()? {
+                ObjectRef::Commit(commit) => wanted.extend(commit.parents().chain([commit.tree()])),
+                ObjectRef::Tree(tree) => {
+                    let entries = entries_of(&tree)?.into_values();
+                    wanted.extend(entries.filter(|(kind, _)| *kind != EntryKind::Commit).map(|(_, oid)| oid))
+                }
+                ObjectRef::Tag(_) => bail!("{oid} is a tag"),
+                ObjectRef::Blob(_) => {}
+            }
+            self.write(object.kind, object.data)?;
         }
-        ensure!(self.commit(parse(tip)?).is_ok(), "{tip} is no commit");
-        Ok(())
+        self.commit(parse(tip)?).map(drop)
     }
+}
+
+/// git would check out both of two entries with one name, where a comparison by name sees one.
+fn entries_of(tree: &TreeRef) -> Result<Entries> {
+    let entries =
+        tree.entries.iter().map(|entry| (entry.filename.into(), (entry.mode.kind(), entry.oid.into())));
+    let entries = Entries::from_iter(entries);
+    let is_sound = entries.len() == tree.entries.len() && entries.keys().all(|name| !name.contains(&b'/'));
+    ensure!(is_sound, "a tree has a name twice, or a name with a slash; `git fsck` shows which");
+    Ok(entries)
 }
 
 fn subtree(entry: Option<(EntryKind, ObjectId)>) -> Option<ObjectId> {

@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::sweep::{self, Sweep};
 use super::{Contents, changed_at};
@@ -42,7 +42,7 @@ pub struct Snapshot {
     pub commit: Oid,
     /// The agent's other branches and its stashes.
     pub others: BTreeSet<Oid>,
-    /// Why the agent's own commits are left out, if they are.
+    /// Why some of the agent's own commits are left out, if they are.
     pub trouble: Option<String>,
 }
 
@@ -153,10 +153,7 @@ impl Mirror {
         let branches: String =
             seed.branches.iter().map(|(name, commit)| format!("{commit} refs/heads/{name}\n")).collect();
         fs_err::write(dir.join("packed-refs"), [branches.as_bytes(), &seed.tags].concat())?;
-        fs_err::write(
-            dir.join("objects/info/alternates"),
-            self.source.join("objects").as_os_str().as_encoded_bytes(),
-        )?;
+        self.lend_objects()?;
         disk::if_found(fs_err::copy(self.source.join("shallow"), dir.join("shallow")))?;
         fs_err::copy(&self.index, dir.join("index"))?;
         // git trusts an entry only if it is older than the index, so the copy must not look newer.
@@ -199,24 +196,40 @@ impl Mirror {
         changed_files(&self.git, kept, &[])
     }
 
-    /// The agent's `HEAD`, and its other branches and stashes, with their objects copied to the repository.
-    fn import_commits(&self, known: &[&str]) -> Result<(Option<Oid>, BTreeSet<Oid>)> {
+    /// The agent's `HEAD`, and its other branches and stashes, with their objects copied to the repository. Those
+    /// that are damaged are left out, and `trouble` says why.
+    fn import_commits(
+        &self,
+        known: &[&str],
+        trouble: &mut Option<String>,
+    ) -> Result<(Option<Oid>, BTreeSet<Oid>)> {
         if !self.has_git_dir() {
             return Ok(Default::default());
         }
-        let dir = self.tree.join(".git");
+        let (dir, ours) = (self.tree.join(".git"), self.git.objects()?);
         sweep::keep_plain_files(&dir)?;
-        let ours = self.git.objects()?;
+        // What it borrows is here already, and the file could lead anywhere.
+        disk::remove(&dir.join("objects/info/alternates"))?;
         let theirs = ours.beside(&dir)?;
+        let mut note = |error: anyhow::Error| *trouble = Some(format!("{error:#}"));
         // Before a branch's first commit there is no `HEAD`.
-        let head = theirs.follow("HEAD")?;
+        let head = theirs.follow("HEAD").map_err(&mut note).unwrap_or_default();
         // Only its log has all of the stash. Each line starts with the old commit and the new.
         let stashes = disk::read_tail(&dir.join("logs/refs/stash"), 0, MIB)?.unwrap_or_default();
         let stashes = stashes.lines().filter_map(|line| line.split(' ').nth(1)).map(String::from);
-        let tips = theirs.branch_tips()?.into_iter().chain(stashes).chain(head.clone());
-        let new = BTreeSet::from_iter(tips.filter(|tip| !known.contains(&tip.as_str())));
-        new.iter().try_for_each(|tip| ours.import(&theirs, tip))?;
-        Ok((head, new))
+        let branches = theirs.branch_tips().map_err(&mut note).unwrap_or_default();
+        let mut tips = BTreeSet::from_iter(branches.into_iter().chain(stashes).chain(head.clone()));
+        tips.retain(|tip| {
+            !known.contains(&tip.as_str()) && ours.import(&theirs, tip, known).map_err(&mut note).is_ok()
+        });
+        Ok((head.filter(|head| tips.contains(head) || known.contains(&head.as_str())), tips))
+    }
+
+    /// Lets the agent's git read the repository's objects.
+    pub fn lend_objects(&self) -> Result<()> {
+        let (objects, file) = (self.source.join("objects"), self.tree.join(".git/objects/info/alternates"));
+        ensure!(self.has_git_dir(), "the workspace has no repository");
+        Ok(fs_err::write(file, objects.as_os_str().as_encoded_bytes())?)
     }
 
     /// Commits the checkout as it is, on top of whatever the agent committed. `known` starts with the commit
@@ -224,10 +237,10 @@ impl Mirror {
     pub(super) fn snapshot(&self, known: &[&str], contents: &Contents, message: &str) -> Result<Snapshot> {
         sweep::grant(&self.tree, 0o700)?;
         // The files are saved even if the agent broke its repository.
-        let ((head, mut others), trouble) = match self.import_commits(known) {
-            Ok(commits) => (commits, None),
-            Err(error) => (Default::default(), Some(format!("{error:#}"))),
-        };
+        let mut trouble = None;
+        let imported = self.import_commits(known, &mut trouble);
+        let (head, mut others) =
+            imported.map_err(|error| trouble = Some(format!("{error:#}"))).unwrap_or_default();
         let head = match head {
             // A history that starts from nothing could never be merged.
             Some(head) if known.contains(&&*head) || self.git.are_related(&head, known[0])? => head,

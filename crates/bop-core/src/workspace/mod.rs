@@ -318,6 +318,8 @@ impl<'a> Workspace<'a> {
             .map(|work| self.commit(&claim.run_id, &work, after_boot))
             .transpose();
         let saved = saved.with_context(|| {
+            // For the user who goes to look. If the disk is full, the files are there all the same.
+            self.mirror().lend_objects().unwrap_or(());
             format!("the work is still in {}, as it could not be committed", self.tree.display())
         })?;
         disk::remove(&self.factory.pool.claim_path(self.slot))?;

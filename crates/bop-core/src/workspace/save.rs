@@ -39,7 +39,9 @@ impl Workspace<'_> {
                 mirror.snapshot(&[&submodule.commit], &contents, &to.message)?;
             let what =
                 format!("the changes to the submodule {}, in that repository,", submodule.path.display());
-            notes.extend(trouble.map(|why| format!("saved {what} without the agent's own commits: {why}")));
+            notes.extend(
+                trouble.map(|why| format!("saved {what} without some of the agent's own commits: {why}")),
+            );
             for commit in others.into_iter().chain([commit]).filter(|commit| *commit != submodule.commit) {
                 notes.push(set_aside(&mirror.git, run_id, &commit, &what)?);
             }
@@ -49,7 +51,9 @@ impl Workspace<'_> {
         let git = &mirror.git;
         let known = [contents.commit.as_str(), &contents.target_tip];
         let Snapshot { commit, others, trouble } = mirror.snapshot(&known, contents, &to.message)?;
-        notes.extend(trouble.map(|why| format!("saved the files without the agent's own commits: {why}")));
+        notes.extend(
+            trouble.map(|why| format!("saved the files without some of the agent's own commits: {why}")),
+        );
         for other in others {
             if !git.contains(&commit, &other)? {
                 notes.push(set_aside(git, run_id, &other, "a branch or stash that the agent left")?);

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
 
-use crate::world::{World, assert_has, write_program};
+use crate::world::{BOP, World, assert_has, write_program};
 
 fn dispatch(world: &World, id: &str) {
     world.card(id, json!({}));
@@ -106,6 +106,48 @@ fn files_land_whatever_the_agent_did_to_its_repository() {
         assert_eq!(files(&world, "main"), "README.md sub/work", "{harm}");
         world.git(&["fsck", "--no-dangling"]);
     }
+}
+
+#[test]
+fn a_damaged_ref_of_the_agents_costs_none_of_its_other_commits() {
+    let world = World::new();
+    world.implementer(
+        "echo stashed > stashed; git stash -qu; echo work > work; git add .; git commit -qm 'its own'
+        : > .git/refs/heads/empty; git rev-parse HEAD | tr 0-9 1-90 > .git/refs/heads/dangling",
+    );
+    dispatch(&world, "a");
+    assert_eq!(world.git(&["log", "-1", "--format=%s", "job/a"]), "its own");
+    assert_eq!(
+        world.sh("git show $(git for-each-ref --format='%(refname)' refs/bop/saved)^3:stashed"),
+        "stashed"
+    );
+}
+
+#[test]
+fn a_tree_with_one_name_twice_hides_no_change_from_the_gate() {
+    let world = World::new();
+    world.commit("ci/check", "strict\n");
+    world.configure("gate.protected = ['ci']");
+    world.git(&["branch", "twice"]);
+    world.sh(
+        r#"hidden=$(printf '100644 blob %s\textra\n' $(echo x | git hash-object -w --stdin) | git mktree)
+        tree=$({ printf '040000 tree %s\tci\n' $hidden; git ls-tree main; } | git mktree)
+        git update-ref refs/heads/twice $(git commit-tree -p main -m twice $tree)"#,
+    );
+    world.card("a", json!({ "worktree_branch": "twice" }));
+    world.sh("mkdir -p .cards/done; mv .cards/pending/a.jobcard .cards/done/");
+    world.ok(&["run"]);
+    assert_has(&world.reason("a"), &["a name twice"]);
+}
+
+#[test]
+fn a_broken_ref_stops_only_its_own_job_even_if_bops_own_folder_is_gone() {
+    let world = World::new();
+    ["a", "b"].iter().for_each(|id| dispatch(&world, id));
+    let gate = format!("'{BOP}' merge-gate --drain --cards-dir '{}/.cards'", world.repo.display());
+    world.sh(&format!(": > .git/refs/heads/job/a; mkdir gone; cd gone; rmdir ../gone; {gate}"));
+    world.expect("b", "merged");
+    assert_has(&world.reason("a"), &["job/a is gone"]);
 }
 
 #[test]

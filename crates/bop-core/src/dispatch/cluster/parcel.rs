@@ -68,6 +68,7 @@ pub struct Work {
     pub commit: Option<Oid>,
     /// For each repository, the commits that were set aside in it.
     pub set_aside: Vec<Vec<Oid>>,
+    pub has_output: bool,
     pub notes: Vec<String>,
     /// A checkpoint has none.
     pub ending: Option<Ending>,
@@ -239,15 +240,33 @@ impl Order {
 }
 
 impl Work {
-    /// In the pod: writes the work, with `output` and all that was set aside, to the file `to`.
-    pub fn pack(&mut self, order: &Order, output: Option<&Path>, to: &Path) -> Result<()> {
-        self.set_aside.clear();
+    /// In the pod: writes the work to the file `to`. What cannot travel fails a run that has ended, and keeps as
+    /// little else as possible from travelling.
+    pub fn pack(mut self, order: &Order, to: &Path) -> Result<()> {
+        for repository in &order.repositories {
+            let git = Git::discover(&order.repo.at.root.join(&repository.path));
+            let saved = git.run(&["for-each-ref", "--format=%(objectname)", SAVED_REFS])?;
+            self.set_aside.push(saved.lines().map(String::from).collect());
+        }
+        self.has_output = true;
+        while let Err(error) = self.write(order, to) {
+            if !std::mem::take(&mut self.has_output)
+                && std::mem::take(&mut self.set_aside).is_empty()
+                && self.commit.take().is_none()
+            {
+                return Err(error);
+            }
+            self.ending =
+                self.ending.map(|_| error.context("the pod could not send back all its work").into());
+        }
+        Ok(())
+    }
+
+    fn write(&self, order: &Order, to: &Path) -> Result<()> {
         let file = tempfile::NamedTempFile::new_in(POD_DIR)?;
         let mut parcel = Parcel { zip: ZipWriter::new(file.as_file()), keys: Keys::of_secret() };
         for (number, repository) in order.repositories.iter().enumerate() {
             let git = Git::discover(&order.repo.at.root.join(&repository.path));
-            let saved = git.run(&["for-each-ref", "--format=%(objectname)", SAVED_REFS])?;
-            self.set_aside.push(saved.lines().map(String::from).collect());
             let tips: String = self.tips(number, repository).map(|tip| format!("{tip}\n")).collect();
             if !tips.is_empty() {
                 parcel.add_pack(
@@ -258,7 +277,9 @@ impl Work {
                 )?;
             }
         }
-        output.map_or(Ok(()), |output| parcel.add_files("output".as_ref(), output))?;
+        if self.has_output {
+            parcel.add_files("output".as_ref(), &order.card.join("output"))?;
+        }
         parcel.finish("work.json", self)?;
         disk::replace(&file.into_temp_path().keep()?, to)
     }
@@ -305,7 +326,7 @@ impl Work {
                 workspace::set_aside(&git, run_id, commit, "")?;
             }
         }
-        if output.is_dir() {
+        if work.has_output && output.is_dir() {
             disk::entries(output)?.iter().try_for_each(|old| disk::remove(old))?;
 
             for index in 0..parcel.len() {

@@ -74,14 +74,7 @@ pub fn work(machine: &Machine, version: &str) -> Result<()> {
             *text = String::from_utf8_lossy(&keys.masked(text.as_bytes())).into_owned();
         }
     }
-    // What cannot travel fails the run, and keeps as little as possible from travelling.
-    let to = file("work.zip");
-    if let Err(error) = work.pack(&order, Some(&order.card.join("output")), &to) {
-        work.ending = Some(error.context("the pod could not send back all its work").into());
-        if work.pack(&order, None, &to).is_err() {
-            Work { ending: work.ending, ..Work::default() }.pack(&order, None, &to)?;
-        }
-    }
+    work.pack(&order, &file("work.zip"))?;
     while !is_forsaken() {
         thread::sleep(POLL);
     }
@@ -132,7 +125,7 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
         let outputs = ignore::WalkBuilder::new(card.output()).standard_filters(false).build().flatten();
         let news = Some((tree, outputs.map(|entry| modified(entry.path())).max()));
         if sent.take() != news {
-            Work { commit, ..Work::default() }.pack(order, Some(&card.output()), &file("checkpoint.zip"))?;
+            Work { commit, ..Work::default() }.pack(order, &file("checkpoint.zip"))?;
         }
         sent.set(news);
         Ok(())
@@ -168,7 +161,7 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
     if let Some(trouble) = saved.trouble {
         bail!(trouble);
     }
-    Ok(Work { commit: saved.commit, notes: saved.notes, ending: Some(ending), set_aside: Vec::new() })
+    Ok(Work { commit: saved.commit, notes: saved.notes, ending: Some(ending), ..Work::default() })
 }
 
 /// Answers the host on standard input and output, for as long as the connection lasts.
