@@ -4,6 +4,7 @@ use std::fs::{File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,6 +16,8 @@ use crate::process::{self, crash_point};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
+
+const SYNCS_AT_ONCE: usize = 16;
 
 /// Turns "no such file" into `None`.
 pub fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -150,20 +153,26 @@ pub fn append_to(path: &Path) -> Result<File> {
 
 /// Renames, failing rather than replacing whatever is at `to`.
 pub fn rename_new(from: &Path, to: &Path) -> Result<()> {
+    rename_new_unsynced(from, to)?;
+    sync(folder_of(to))
+}
+
+/// As [`rename_new`], for a move that is made again if a power cut undoes it.
+pub fn rename_new_unsynced(from: &Path, to: &Path) -> Result<()> {
     rename(from, to, RenameFlags::NOREPLACE)
 }
 
 /// Renames a finished file over another.
 pub fn replace(from: &Path, to: &Path) -> Result<()> {
     sync(from)?;
-    rename(from, to, RenameFlags::empty())
+    rename(from, to, RenameFlags::empty())?;
+    sync(folder_of(to))
 }
 
 fn rename(from: &Path, to: &Path, flags: RenameFlags) -> Result<()> {
     crash_point();
     rustix::fs::renameat_with(CWD, from, CWD, to, flags)
         .with_context(|| format!("cannot move {} to {}", from.display(), to.display()))?;
-    sync(folder_of(to))?;
     crash_point();
     Ok(())
 }
@@ -190,6 +199,18 @@ pub fn sync(path: &Path) -> Result<()> {
     Ok(fs_err::File::open(path)?.sync_all()?)
 }
 
+/// Syncs side by side, so that the disk can make one flush do for many.
+pub fn sync_all(paths: &[impl AsRef<Path> + Sync]) -> Result<()> {
+    let mut lanes = paths.chunks(paths.len().div_ceil(SYNCS_AT_ONCE).max(1));
+    let sync_lane = |lane: &[_]| lane.iter().try_for_each(|path| sync(AsRef::as_ref(path)));
+    thread::scope(|scope| {
+        let own = lanes.next().unwrap_or_default();
+        let others = Vec::from_iter(lanes.map(|lane| scope.spawn(move || sync_lane(lane))));
+        sync_lane(own)?;
+        others.into_iter().try_for_each(|lane| lane.join().expect("syncing does not panic"))
+    })
+}
+
 /// Removes a file, a link or a folder with all in it, if it is there.
 pub fn remove(path: &Path) -> Result<()> {
     let Some(metadata) = if_found(fs_err::symlink_metadata(path))? else { return Ok(()) };
@@ -208,7 +229,7 @@ pub fn remove(path: &Path) -> Result<()> {
 }
 
 /// Copies a file, link or folder, sharing blocks with the original where the filesystem can.
-pub fn clone_tree(from: &Path, to: &Path, durability: Durability) -> Result<()> {
+pub fn clone_tree(from: &Path, to: &Path) -> Result<()> {
     let kind = fs_err::symlink_metadata(from)?.file_type();
     if kind.is_symlink() {
         return Ok(fs_err::os::unix::fs::symlink(fs_err::read_link(from)?, to)?);
@@ -218,13 +239,13 @@ pub fn clone_tree(from: &Path, to: &Path, durability: Durability) -> Result<()> 
     } else if kind.is_dir() {
         fs_err::create_dir_all(to)?;
         for entry in entries(from)? {
-            clone_tree(&entry, &to.join(entry.strip_prefix(from)?), Durability::Volatile)?;
+            clone_tree(&entry, &to.join(entry.strip_prefix(from)?))?;
         }
     } else {
         reflink_copy::reflink_or_copy(from, to)
             .with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
     }
-    if durability == Durability::Synced { sync_tree(to) } else { Ok(()) }
+    Ok(())
 }
 
 /// `clonefile` takes a whole folder, within one APFS volume. Like `ditto`, it keeps attributes and compression.
@@ -246,12 +267,11 @@ fn clone_on_mac(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-fn sync_tree(path: &Path) -> Result<()> {
-    if path.is_symlink() {
-        return Ok(());
-    }
-    entries(path)?.iter().try_for_each(|entry| sync_tree(entry))?;
-    sync(path)
+/// Syncs a folder and all in it.
+pub fn sync_tree(folder: &Path) -> Result<()> {
+    let all =
+        ignore::WalkBuilder::new(folder).standard_filters(false).build().collect::<Result<Vec<_>, _>>()?;
+    sync_all(&Vec::from_iter(all.iter().filter(|entry| !entry.path_is_symlink()).map(|entry| entry.path())))
 }
 
 fn folder_of(path: &Path) -> &Path {

@@ -213,7 +213,13 @@ impl Locked {
             let mut others = names::folders(&self.id).map(|name| state_dir.join(name));
             to = others.find(|free| !free.exists()).unwrap_or(to);
         }
-        disk::rename_new(&self.dir, &to)?;
+        // Reaping or the gate makes these moves again from what the card says.
+        let is_implied = self.state == State::Running || matches!(state, State::Running | State::Merged);
+        if is_implied {
+            disk::rename_new_unsynced(&self.dir, &to)?
+        } else {
+            disk::rename_new(&self.dir, &to)?
+        }
         (self.card.dir, self.card.state) = (to, state);
         Ok(())
     }

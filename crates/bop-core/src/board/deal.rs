@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use super::card::{Card, MAX_SPEC_BYTES};
 use super::defaults::BLANK_SPEC;
 use super::{Board, State, check_team};
-use crate::disk::{self, Durability, Flock};
+use crate::disk::{self, Flock};
 use crate::format::meta::{self, Meta};
 use crate::format::{self, names};
 
@@ -166,13 +166,12 @@ impl Draft {
         folders.iter().try_for_each(fs_err::create_dir)?;
         for (from, name) in &self.clones {
             // A link would break as the card moves, so what it names is copied.
-            disk::clone_tree(&fs_err::canonicalize(from)?, &dir.join(name), Durability::Synced)?;
+            disk::clone_tree(&fs_err::canonicalize(from)?, &dir.join(name))?;
         }
         for (name, text) in &self.files {
             fs_err::write(dir.join(name), text)?;
-            disk::sync(&dir.join(name))?;
         }
-        folders.iter().try_for_each(|folder| disk::sync(folder))?;
+
         disk::make_dir(&state_dir)?;
         let (id, Self { team, state, meta, .. }) = (self.id().to_owned(), self);
         Ok((dir, Card { dir: state_dir.join(name), team, state, id, meta, problem: None, text }))
@@ -222,7 +221,11 @@ impl Board {
         let staging = TempDir::new_in(staging_area)?;
         let built =
             drafts.into_iter().map(|draft| draft.build(self, staging.path())).collect::<Result<Vec<_>>>()?;
-        built.into_iter().map(|(staged, card)| disk::rename_new(&staged, &card.dir).map(|()| card)).collect()
+        disk::sync_tree(staging.path())?;
+        built.iter().try_for_each(|(staged, card)| disk::rename_new_unsynced(staged, &card.dir))?;
+        let states = BTreeSet::from_iter(built.iter().filter_map(|(_, card)| card.dir.parent()));
+        disk::sync_all(&Vec::from_iter(states))?;
+        Ok(built.into_iter().map(|(_, card)| card).collect())
     }
 
     /// As [`Self::deal`], for ids that the user chose.

@@ -189,9 +189,17 @@ impl Board {
     pub fn cards_named(&self, id: &str, states: &[State]) -> Result<impl Iterator<Item = Card>> {
         let mut dirs = self.state_dirs(states)?;
         dirs.retain(|dir| names::check("id", id, names::MAX_CARD_ID).is_ok() && dir.is_dir());
-        let places = names::folders(id)
-            .flat_map(move |name| dirs.iter().map(|dir| dir.join(&name)).collect::<Vec<_>>());
-        Ok(places
+        let usual = Vec::from_iter(dirs.iter().map(|dir| dir.join(names::folder(id))));
+        // With the glyphs there are many names to try, and listing a small folder is quicker.
+        let others = dirs.into_iter().flat_map(move |dir| match disk::size(&dir) {
+            Ok(..=4096) => disk::entries(&dir).unwrap_or_default(),
+            _ => names::folders(id).map(|name| dir.join(name)).collect(),
+        });
+        let others =
+            others.filter(move |place| id_of(place) == Some(id) && !place.ends_with(names::folder(id)));
+        Ok(usual
+            .into_iter()
+            .chain(others)
             .filter(|place| place.is_dir())
             .filter_map(|place| Card::read(self, &place))
             .filter(move |card| card.id == id))

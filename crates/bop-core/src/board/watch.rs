@@ -18,6 +18,8 @@ use signal_hook::iterator::Signals;
 use super::index::Index;
 use super::{Board, State};
 
+/// Beside the teams and the states.
+const ALSO_WATCHED: [&str; 2] = ["stages", ".locks"];
 const RESCAN: Duration = Duration::from_secs(30);
 /// While files keep changing, they are read this often at most.
 const PACE: Duration = Duration::from_millis(30);
@@ -163,12 +165,13 @@ impl Watch {
 
 enum Change {
     Card(PathBuf),
-    /// A team or a state's folder came or went.
+    /// A folder that is watched came or went.
     Layout,
     Other,
 }
 
 fn classify(board: &Board, path: &Path) -> Change {
+    let is_watched = |name: &str| ALSO_WATCHED.contains(&name) || super::check_team(name).is_ok();
     let parts: Vec<_> =
         path.strip_prefix(board.dir()).into_iter().flatten().map(|part| part.to_string_lossy()).collect();
     match parts.iter().take(2).position(|part| State::named(part).is_some()) {
@@ -176,7 +179,7 @@ fn classify(board: &Board, path: &Path) -> Change {
             Change::Card(path.ancestors().nth(parts.len() - state - 2).unwrap_or(path).to_owned())
         }
         Some(_) => Change::Layout,
-        None if parts.len() == 1 && super::check_team(&parts[0]).is_ok() && !path.is_file() => Change::Layout,
+        None if parts.len() == 1 && is_watched(&parts[0]) && !path.is_file() => Change::Layout,
         None => Change::Other,
     }
 }
@@ -193,7 +196,7 @@ fn watch_folders(watcher: &mut RecommendedWatcher, board: &Board) -> Result<()> 
     // Each level is watched before it is listed, so nothing made in between is missed.
     watch(watcher, board.dir())?;
     let teams = board.teams()?.into_iter().flatten();
-    let others = ["stages", ".locks"].map(String::from);
+    let others = ALSO_WATCHED.map(String::from);
     teams.chain(others).try_for_each(|name| watch(watcher, &board.dir().join(name)))?;
     board.state_dirs(&State::ALL)?.iter().try_for_each(|dir| watch(watcher, dir))
 }

@@ -127,11 +127,10 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
         (ending.outcome, ending.reason) = (Outcome::Killed, KILLED.into());
     } else if ending.outcome == Outcome::Success {
         // What follows rests on these, so they must not be lost when the card's record is not.
-        for file in ["result.md", "cards.yaml", "memory.md"].map(|name| card.output().join(name)) {
-            if file.symlink_metadata().is_ok_and(|file| file.is_file()) {
-                disk::sync(&file)?;
-            }
-        }
+        let mut files =
+            ["result.md", "cards.yaml", "memory.md"].map(|name| card.output().join(name)).to_vec();
+        files.retain(|file| file.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() > 0));
+        disk::sync_all(&files)?;
         match deal(factory, &card) {
             Ok(ids) => dealt.extend(ids),
             Err(error) => {

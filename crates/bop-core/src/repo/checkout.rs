@@ -247,9 +247,9 @@ impl Checkout {
     /// Puts the updated index in place, once the files that it describes are safe on disk.
     fn commit_index(&self, changes: &[Change]) -> Result<()> {
         let written = changes.iter().map(|change| self.root.join(&change.path));
-        written
-            .filter(|file| file.symlink_metadata().is_ok_and(|file| file.is_file()))
-            .try_for_each(|file| disk::sync(&file))?;
+        disk::sync_all(&Vec::from_iter(
+            written.filter(|file| file.symlink_metadata().is_ok_and(|file| file.is_file())),
+        ))?;
         disk::replace(&self.index_copy(), &self.git_dir.join("index"))?;
         self.unlock()
     }

@@ -20,9 +20,10 @@ use gix_object::bstr::BString;
 use gix_object::tree::{Entry, EntryKind};
 use gix_object::{Exists, Find, FindExt, FindHeader, Kind, ObjectRef, Tree, TreeRef, WriteTo};
 use gix_ref::{FullName, Target};
+use tempfile::TempPath;
 
 use super::git::{self, Change, Oid};
-use crate::process;
+use crate::{disk, process};
 
 /// Longer histories are left to git, which has a commit graph.
 const NEAR_COMMITS: usize = 256;
@@ -31,6 +32,8 @@ const MAX_SYMREFS: usize = 5;
 
 /// Its tree, and its parent if it has just one.
 type Commit = (ObjectId, Option<ObjectId>);
+/// A file, and the place that it is meant for.
+type Staged = (TempPath, PathBuf);
 type Entries = BTreeMap<BString, (EntryKind, ObjectId)>;
 
 pub struct Objects {
@@ -264,22 +267,26 @@ impl Objects {
         self.write(Kind::Commit, text.as_bytes()).map(|commit| commit.to_string())
     }
 
-    /// Writes a loose object. The library's own way would not sync it.
     fn write(&self, kind: Kind, bytes: &[u8]) -> Result<ObjectId> {
         let oid = gix_object::compute_hash(self.hash, kind, bytes)?;
+        publish(Vec::from_iter(self.stage(oid, kind, bytes)?)).map(|()| oid)
+    }
+
+    /// Writes a loose object under another name, unless it is here. The library's own way would not sync it.
+    fn stage(&self, oid: ObjectId, kind: Kind, bytes: &[u8]) -> Result<Option<Staged>> {
         let (name, objects) = (oid.to_string(), self.git_dir.join("objects"));
         let (folder, path) = (objects.join(&name[..2]), objects.join(&name[..2]).join(&name[2..]));
         if self.store.exists(&oid) {
             // This keeps `git gc` from pruning a loose one that nothing has used for long.
             File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).unwrap_or(());
-            return Ok(oid);
+            return Ok(None);
         }
         // Where a repository is shared, its folder shows with whom.
         let shared = fs_err::metadata(&objects)?.permissions();
         if fs_err::create_dir(&folder).is_ok() {
             fs_err::set_permissions(&folder, shared.clone())?;
         }
-        let attempt = || -> std::io::Result<()> {
+        let attempt = || -> std::io::Result<TempPath> {
             // Under this name, `git gc` clears up after a crash.
             let file = tempfile::Builder::new().prefix("tmp_obj_").tempfile_in(&folder)?;
             let mut packer = ZlibEncoder::new(file, Compression::fast());
@@ -287,19 +294,19 @@ impl Objects {
             packer.write_all(bytes)?;
             let file = packer.finish()?;
             file.as_file().set_permissions(Permissions::from_mode(shared.mode() & 0o444))?;
-            file.as_file().sync_all()?;
-            Ok(file.persist(&path).map(drop)?)
+            Ok(file.into_temp_path())
         };
-        attempt().with_context(|| format!("cannot write an object in {}", objects.display()))?;
-        process::crash_point();
-        Ok(oid)
+        Ok(Some((
+            attempt().with_context(|| format!("cannot write an object in {}", objects.display()))?,
+            path,
+        )))
     }
 
     /// Copies what `source` holds of the history of `tip`, down to the `known` commits, and checks each object
     /// against its name. All the rest must be here.
     pub fn import(&self, source: &Self, tip: &str, known: &[&str]) -> Result<()> {
         let mut seen = known.iter().map(|commit| parse(commit)).collect::<Result<HashSet<_>>>()?;
-        let (mut wanted, mut bytes) = (vec![parse(tip)?], Vec::new());
+        let (mut wanted, mut staged, mut bytes) = (vec![parse(tip)?], Vec::new(), Vec::new());
         while let Some(oid) = wanted.pop() {
             if !seen.insert(oid) {
                 continue;
@@ -318,10 +325,18 @@ impl Objects {
                 ObjectRef::Tag(_) => bail!("{oid} is a tag"),
                 ObjectRef::Blob(_) => {}
             }
-            self.write(object.kind, object.data)?;
+            staged.extend(self.stage(oid, object.kind, object.data)?);
         }
+        publish(staged)?;
         self.commit(parse(tip)?).map(drop)
     }
+}
+
+/// An object has its name only once it is on the disk, as git trusts whatever has one.
+fn publish(staged: Vec<Staged>) -> Result<()> {
+    disk::sync_all(&Vec::from_iter(staged.iter().map(|(file, _)| file)))?;
+    process::crash_point();
+    staged.into_iter().rev().try_for_each(|(file, path)| Ok(file.persist(path)?))
 }
 
 /// git would check out both of two entries with one name, where a comparison by name sees one.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::mirror::Seed;
 use super::{Contents, Submodule, Workspace, changed_at};
-use crate::disk::{self, Durability, MIB};
+use crate::disk::{self, MIB};
 use crate::factory::Factory;
 use crate::repo::Repo;
 use crate::repo::git::{self, Git};
@@ -61,7 +61,7 @@ impl Workspace<'_> {
                 let (from, to) = (self.factory.repo.at.root.join(&file), self.tree.join(&file));
                 fs_err::create_dir_all(to.parent().unwrap_or(&self.tree))?;
                 disk::remove(&to)?;
-                disk::clone_tree(&fs_err::canonicalize(from)?, &to, Durability::Volatile)?;
+                disk::clone_tree(&fs_err::canonicalize(from)?, &to)?;
                 self.contents.included.insert(file);
             }
         }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use bop_core::board::card::Card;
 use bop_core::board::{Board, State, journal};
-use bop_core::disk::{self, Durability, MIB};
+use bop_core::disk::{self, MIB};
 use bop_core::format::meta::Meta;
 use jiff::civil::Date;
 use serde_json::{Map, Value, json};
@@ -15,7 +15,7 @@ use crate::world::{World, assert_has, source_path};
 
 fn copy_board(from: &str, world: &World) -> Board {
     let dir = world.repo.join(".cards");
-    disk::clone_tree(&source_path(from), &dir, Durability::Volatile).unwrap();
+    disk::clone_tree(&source_path(from), &dir).unwrap();
     Board::at(&dir).unwrap()
 }
 
