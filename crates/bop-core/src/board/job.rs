@@ -189,7 +189,7 @@ pub fn carry_on(board: &Board, config: &Config, card: &mut Locked) -> Result<()>
             // Deleting a card must not bring its job back to life.
             _ if !is_due => bail!(
                 "its card {id} was removed; delete this one too, or have it dealt again by `bop retry {}`",
-                card.job()
+                text::typed(card.job())
             ),
             Some(_) => {
                 let free = board.free_id(&id)?;

@@ -10,6 +10,7 @@ use super::{Board, State, job};
 use crate::format::glyph::Glyph;
 use crate::format::meta::Meta;
 use crate::format::names;
+use crate::format::text::typed;
 
 const OPEN: &str = "open";
 const REVEALED: &str = "revealed";
@@ -82,7 +83,11 @@ pub fn consensus(board: &Board, id: &str, glyph: Glyph) -> Result<Card> {
 /// A runner knows its card by its path, and undoes changes to its `meta.json`.
 fn lock(board: &Board, id: &str) -> Result<Locked> {
     let card = job::lock_live_card(board, id)?;
-    ensure!(card.state != State::Running, "{id} is running; wait for it, or stop it with `bop kill {id}`");
+    ensure!(
+        card.state != State::Running,
+        "{id} is running; wait for it, or stop it with `bop kill {}`",
+        typed(id)
+    );
     Ok(card)
 }
 

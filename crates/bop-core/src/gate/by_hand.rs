@@ -7,7 +7,7 @@ use crate::board::deal::Draft;
 use crate::board::{State, job, trouble};
 use crate::factory::Factory;
 use crate::format::meta::{Meta, StageStatus};
-use crate::format::{self, names, shorten};
+use crate::format::{self, names, shorten, text};
 use crate::repo::git::{Git, Merge, Oid};
 
 const MAX_MESSAGE_CHARS: usize = 10_000;
@@ -97,7 +97,7 @@ fn earlier_card(factory: &Factory, branch: &str) -> Result<Option<Card>> {
         ensure!(
             card.state == State::Failed || (card.meta.by_hand && card.state == State::Done),
             "{branch} is the branch of the job {0}, which is {1}; let that land it, or `bop kill {0}` first",
-            card.job(),
+            text::typed(card.job()),
             card.state
         );
     }

@@ -181,7 +181,9 @@ fn examine_factory(factory: &Factory) -> Vec<Finding> {
         }
     }
     let rests = Rests::read(&factory.board);
-    findings.extend(rests.current().map(|rest| Level::Warning.of(&rest.provider, rest.describe())));
+    // The cluster is tried afresh.
+    let resting = rests.current().filter(|rest| rest.provider != Adapter::cluster().provider);
+    findings.extend(resting.map(|rest| Level::Warning.of(&rest.provider, rest.describe())));
     findings
 }
 

@@ -9,7 +9,6 @@ use bop_core::board::index::Index;
 use bop_core::board::journal::{self, Today, Usage};
 use bop_core::board::service::Service;
 use bop_core::board::{Board, State, job, poker, trouble};
-use bop_core::disk::{self, KIB};
 use bop_core::dispatch::plan::{Plan, Planner, Until};
 use bop_core::dispatch::{cluster, lease};
 use bop_core::factory::Factory;
@@ -140,8 +139,7 @@ pub fn rows<'a>(
                 Some((card.meta.failure_reason.clone().unwrap_or("no reason was recorded".into()), true))
             }
             State::Running if lease::live(card)?.is_some() => {
-                disk::read_tail(&card.logs().join(cluster::WAITING_FILE), 0, KIB)?
-                    .map(|reason| (reason, false))
+                cluster::waits_for(card).map(|reason| (reason, false))
             }
             State::Running if dispatching => {
                 Some(("its runner is gone; its work is being saved".into(), false))

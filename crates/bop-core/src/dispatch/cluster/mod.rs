@@ -23,13 +23,19 @@ use std::path::{Path, PathBuf};
 pub use self::kubectl::examine;
 pub(super) use self::remote::Remote;
 use crate::board::card::Card;
+use crate::disk::{self, KIB};
 use crate::format::names;
 
 /// In a running card's `logs/`, it says what its pod is waiting for.
-pub const WAITING_FILE: &str = "waiting";
+pub(super) const WAITING_FILE: &str = "waiting";
 
 /// The pod's own volume.
 const POD_DIR: &str = "/bop";
+
+/// What a running card's pod is waiting for, if anything.
+pub fn waits_for(card: &Card) -> Option<String> {
+    disk::read_tail(&card.logs().join(WAITING_FILE), 0, KIB).unwrap_or_default()
+}
 
 /// Where a card lies in its pod.
 pub(super) fn card_dir(card: &Card) -> PathBuf {

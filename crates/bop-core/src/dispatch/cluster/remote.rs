@@ -71,6 +71,7 @@ impl<'a> Remote<'a> {
         let parcel = tempfile::tempfile_in(factory.pool.dir())?;
         Ok(Self { factory, dir, lock, record, ask, order: None, parcel, connection: None })
     }
+
     pub(crate) fn run(
         factory: &'a Factory,
         card: &Card,

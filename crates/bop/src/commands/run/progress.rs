@@ -10,6 +10,7 @@ use bop_core::board::card::Card;
 use bop_core::board::index::Index;
 use bop_core::board::journal::{self, Event, Landing, Usage};
 use bop_core::board::{Board, State};
+use bop_core::dispatch::cluster;
 use bop_core::dispatch::providers::Rests;
 use bop_core::format::meta::{Outcome, Run};
 use bop_core::format::{self, shorten};
@@ -138,6 +139,7 @@ impl Progress {
                 (PLAIN, card.meta.stage().into()),
                 (DIM, provider.unwrap_or_default()),
                 (DIM, since.unwrap_or_default()),
+                (YELLOW, shorten(&cluster::waits_for(card).unwrap_or_default(), 90)),
             ]
         };
         let agents =
