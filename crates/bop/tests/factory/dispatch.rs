@@ -217,3 +217,17 @@ fn a_link_or_a_pipe_in_the_agents_output_is_not_followed() {
     assert_eq!([world.state("link"), world.state("pipe")], ["failed", "failed"]);
     assert!(!world.ok(&["inspect", "link"]).contains("private key"));
 }
+
+#[test]
+fn no_cluster_is_a_reason_to_wait_and_lfs_is_a_reason_not_to_go_there() {
+    let world = World::new();
+    world.configure("executor = 'kubernetes'\nkubernetes.image = 'agent'");
+    world.card("a", json!({}));
+    world.ok(&["run"]);
+    world.expect("a", "pending");
+    assert_has(&world.reason("a"), &["kubernetes needs you", "point it at the cluster"]);
+
+    world.commit("assets/.gitattributes", "*.png filter=lfs\n");
+    world.fails(&["run"]);
+    assert_has(&world.reason("a"), &["uses Git LFS"]);
+}
