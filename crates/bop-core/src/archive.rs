@@ -334,8 +334,7 @@ fn read_bundle(git: &Git, bundle: &Path, tip: &str) -> Result<Oid> {
     )?;
     let head = git.lookup(&format!("{}^{{commit}}", heads.split(' ').next().unwrap_or_default()))?;
     let head = head.context("its bundle holds no branch")?;
-    git.run(&["rev-list", "--objects", "--quiet", &head, "--not", tip])
-        .context("its branch is incomplete")?;
+    git.check_whole(&[&head], tip).context("its branch is incomplete")?;
     ensure!(
         git.are_related(&head, tip)?,
         "its branch is of another project; import it in a clone of that one"

@@ -12,6 +12,7 @@ use rustix::fs::{CWD, OFlags, RenameFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::machine::IS_MAC;
 use crate::process::{self, crash_point};
 
 pub const KIB: u64 = 1 << 10;
@@ -234,7 +235,7 @@ pub fn clone_tree(from: &Path, to: &Path) -> Result<()> {
     if kind.is_symlink() {
         return Ok(fs_err::os::unix::fs::symlink(fs_err::read_link(from)?, to)?);
     }
-    if cfg!(target_os = "macos") {
+    if IS_MAC {
         clone_on_mac(from, to)?;
     } else if kind.is_dir() {
         fs_err::create_dir_all(to)?;

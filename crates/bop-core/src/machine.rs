@@ -2,6 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+/// The platforms part by this and not by `#[cfg]`, so that each compiles the other's code.
+pub const IS_MAC: bool = cfg!(target_os = "macos");
+
 /// An adapter that is built into the program, and started as `<program> adapter <name> …`.
 #[derive(Clone, Copy, Debug)]
 pub struct Builtin {

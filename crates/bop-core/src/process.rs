@@ -24,11 +24,11 @@ use rustix::process::{Pid, Signal, WaitOptions};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
+use crate::machine::IS_MAC;
+
 /// How long a process has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(10);
-
-const IS_MAC: bool = cfg!(target_os = "macos");
 
 static OWN_MARK: OnceLock<String> = OnceLock::new();
 /// Children that this process keeps on purpose, which ending a [`Tree`] must spare.

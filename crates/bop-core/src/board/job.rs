@@ -12,7 +12,7 @@ use super::{Board, State};
 use crate::disk::{self, Durability};
 use crate::format::config::Config;
 use crate::format::meta::{Meta, StageStatus};
-use crate::format::report::{REVIEW_STAGE, Verdict};
+use crate::format::report::Verdict;
 use crate::format::{shorten, text};
 
 /// Whether `next` was dealt to carry on from `card`, and is no stranger with the same id.
@@ -120,7 +120,7 @@ impl Sequel {
 
 /// The rejection in a review card's result, if it has one.
 pub fn rejection_by_review(card: &Card) -> Result<Option<Sequel>> {
-    let review = if card.meta.stage() == REVIEW_STAGE { card.result()? } else { None };
+    let review = if card.meta.reviews() { card.result()? } else { None };
     Ok(review.filter(|review| Verdict::of(review) == Some(Verdict::Fail)).map(|review| {
         let mut lines =
             review.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));

@@ -17,6 +17,7 @@ use signal_hook::iterator::Signals;
 
 use super::index::Index;
 use super::{Board, State};
+use crate::machine::IS_MAC;
 
 /// Beside the teams and the states.
 const ALSO_WATCHED: [&str; 2] = ["stages", ".locks"];
@@ -59,7 +60,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn start(board: &Board) -> Result<Self> {
-        if cfg!(target_os = "macos") {
+        if IS_MAC {
             allow_more_watches()?;
         }
         let (sender, wakes) = mpsc::channel();

@@ -164,7 +164,7 @@ fn set_aside_output(card: &Card) -> Result<()> {
 /// The job's branch. At its first run, a name of bop's making gives way to any branch that is there already.
 fn choose_branch(git: &Git, card: &Card) -> Result<String> {
     let wanted = card.branch();
-    if !card.meta.runs.is_empty() || card.job() != card.id || !wanted.starts_with("job/") {
+    if card.has_branch() {
         return Ok(wanted);
     }
     // git cannot have both `job` and `job/x`.

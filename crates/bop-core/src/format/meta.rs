@@ -285,7 +285,7 @@ impl Meta {
     }
 
     pub fn reviews(&self) -> bool {
-        self.stage() == super::report::REVIEW_STAGE
+        self.stage() == REVIEW_STAGE
     }
 
     /// The current stage's cap on output tokens.

@@ -1,5 +1,7 @@
 //! How ids become folder and branch names, and back.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use uuid::Uuid;
 
@@ -56,6 +58,11 @@ pub fn slug(text: &str) -> String {
 /// Eight hexadecimal digits that stand for `bytes`, the same in every release.
 pub fn digest(bytes: impl AsRef<[u8]>) -> String {
     Uuid::new_v5(&Uuid::NAMESPACE_URL, bytes.as_ref()).simple().to_string()[..8].to_owned()
+}
+
+/// A short name for a path.
+pub fn digest_of(path: &Path) -> String {
+    digest(path.as_os_str().as_encoded_bytes())
 }
 
 /// The rules of `git check-ref-format --branch`.

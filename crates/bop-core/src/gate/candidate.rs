@@ -38,7 +38,7 @@ pub enum Merged {
 /// Why a job may not land at `head` until the user approves. `concern` is one that its changes raise.
 pub fn awaits_approval(card: &Card, head: Option<&str>, concern: Option<String>) -> Option<String> {
     let (meta, job) = (&card.meta, text::typed(card.job()));
-    let reviewed = meta.head_commit.as_deref().filter(|_| meta.stage() == REVIEW_STAGE || meta.by_hand);
+    let reviewed = meta.head_commit.as_deref().filter(|_| meta.reviews() || meta.by_hand);
     let why = match (meta.approved_commit.as_deref(), head) {
         (Some(approved), Some(head)) if approved != head => {
             format!("{} was approved, but its branch is now at {}", short(approved), short(head))
@@ -73,7 +73,7 @@ impl Candidate {
     /// Why the user should see `changes` before they land.
     pub fn concern(&self, factory: &Factory, changes: &[Change]) -> Result<Option<String>> {
         let (meta, protected) = (&self.card.meta, protected(factory, changes)?);
-        let unreviewed = meta.stage() == REVIEW_STAGE
+        let unreviewed = meta.reviews()
             && meta.status().is_some_and(|status| status != StageStatus::Done)
             && self.card.result()?.is_none();
         Ok(if !protected.is_empty() {

@@ -43,7 +43,7 @@ const UPSTREAM_POLL: Duration = Duration::from_secs(30);
 
 /// With `only`, the gate sees to that card and leaves the others as they are.
 pub fn serve(board: &Board, machine: &Machine, mode: Mode, only: Option<&str>, log: &dyn Log) -> Result<()> {
-    let mark = format!("gate{}", names::digest(board.dir().as_os_str().as_encoded_bytes()));
+    let mark = format!("gate{}", names::digest_of(board.dir()));
     let mut gate = Gate { only: only.map(String::from), ..Gate::default() };
     factory::serve(Service::MergeGate, (board, machine), mode, log, |shift, after_death| {
         if after_death {

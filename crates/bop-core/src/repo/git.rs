@@ -280,6 +280,11 @@ impl Git {
         self.run(&["update-ref", "-m", why, name, new, old.unwrap_or("")]).map(drop)
     }
 
+    /// Fails unless every object is here that `tips` need beyond what `known` does.
+    pub fn check_whole(&self, tips: &[&str], known: &str) -> Result<()> {
+        self.run(&[&["rev-list", "--quiet", "--objects"], tips, &["--not", known]].concat()).map(drop)
+    }
+
     /// Writes a pack of what `revisions` need, which are lines as `git pack-objects --revs` reads them.
     pub fn pack(&self, revisions: &str, to: File) -> Result<()> {
         let mut pack =

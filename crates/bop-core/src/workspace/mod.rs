@@ -109,8 +109,7 @@ pub struct Saved {
 
 impl Pool {
     pub fn of(machine: &Machine, board: &Board, repo: &Repo) -> Result<Self> {
-        let name =
-            format!("{}-{}", project_name(repo), names::digest(board.dir().as_os_str().as_encoded_bytes()));
+        let name = format!("{}-{}", project_name(repo), names::digest_of(board.dir()));
         let existing = machine
             .cache
             .ancestors()
@@ -166,6 +165,11 @@ impl Pool {
             contents: Contents::default(),
             lock,
         }))
+    }
+
+    fn slots(&self) -> Result<Vec<(usize, PathBuf)>> {
+        let number = |dir: PathBuf| Some((dir.file_name()?.to_str()?.parse().ok()?, dir));
+        Ok(disk::entries(&self.dir)?.into_iter().filter_map(number).collect())
     }
 
     fn claim_path(&self, slot: usize) -> PathBuf {
@@ -227,8 +231,7 @@ impl<'a> Workspace<'a> {
     /// Saves the work that dead runs left: those of `job`, or all. Returns lines for the card's log.
     pub fn salvage(factory: &Factory, job: Option<&str>) -> Result<Vec<String>> {
         let (pool, mut notes) = (&factory.pool, Vec::new());
-        for slot in disk::entries(&pool.dir)?.iter().filter_map(|dir| dir.file_name()?.to_str()?.parse().ok())
-        {
+        for (slot, _) in pool.slots()? {
             // Only the first claim, which holds no work, is written so that a power cut can empty it.
             let read = || {
                 disk::size(&pool.claim_path(slot)).and_then(|size| {
@@ -271,8 +274,7 @@ impl<'a> Workspace<'a> {
     }
 
     fn submodule_mirror(&self, submodule: &Submodule) -> Mirror {
-        let index =
-            self.dir.join(format!("index.{}", names::digest(submodule.path.as_os_str().as_encoded_bytes())));
+        let index = self.dir.join(format!("index.{}", names::digest_of(&submodule.path)));
         let tree = self.tree.join(&submodule.path);
         Mirror::new(
             &self.factory.repo,

@@ -29,8 +29,7 @@ pub enum Slot {
 
 /// The folders of the slots for runs. The gate's is never spare.
 pub fn slots(factory: &Factory) -> Result<Vec<(usize, PathBuf)>> {
-    let number = |dir: PathBuf| Some((dir.file_name()?.to_str()?.parse().ok()?, dir));
-    let mut slots = Vec::from_iter(disk::entries(factory.pool.dir())?.into_iter().filter_map(number));
+    let mut slots = factory.pool.slots()?;
     slots.retain(|(slot, _)| *slot != GATE_SLOT);
     slots.sort();
     Ok(slots)

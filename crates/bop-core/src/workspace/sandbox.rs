@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Workspace, environment};
 use crate::format::config;
-use crate::machine::{AgentState, Guarded, Machine};
+use crate::machine::{AgentState, Guarded, IS_MAC, Machine};
 use crate::process::{self, Tree};
 
 /// Under the home folder: keys, tokens, and the sockets of the programs that hold them.
@@ -106,7 +106,7 @@ impl Confinement {
             return Self::Off;
         }
         let (confinement, mut command);
-        if cfg!(target_os = "macos") {
+        if IS_MAC {
             (confinement, command) = (Self::SandboxExec, process::command(SANDBOX_EXEC));
             command.args(["-p", "(version 1)(allow default)"]);
         } else if let Ok(program) = which::which("bwrap") {
@@ -350,8 +350,8 @@ impl Rules {
 fn in_home(machine: &Machine, path: &str) -> PathBuf {
     let home = &machine.home;
     match path.split_once('/') {
-        Some(("$CACHE", rest)) if cfg!(target_os = "macos") => home.join("Library/Caches").join(rest),
-        Some((".local", "share/pnpm/store")) if cfg!(target_os = "macos") => home.join("Library/pnpm/store"),
+        Some(("$CACHE", rest)) if IS_MAC => home.join("Library/Caches").join(rest),
+        Some((".local", "share/pnpm/store")) if IS_MAC => home.join("Library/pnpm/store"),
         Some(("$CACHE" | ".cache", rest)) => machine.cache.join(rest),
         Some((".cargo", rest)) => environment::cargo_home(home).join(rest),
         Some((".config", rest)) => {
@@ -363,8 +363,7 @@ fn in_home(machine: &Machine, path: &str) -> PathBuf {
 
 /// The user's temporary and cache folders, which Apple's `mktemp`, `xcrun` and compilers use whatever TMPDIR says.
 fn mac_scratch_folders() -> Vec<PathBuf> {
-    let own =
-        Some(env::temp_dir()).filter(|dir| cfg!(target_os = "macos") && dir.starts_with("/var/folders"));
+    let own = Some(env::temp_dir()).filter(|dir| IS_MAC && dir.starts_with("/var/folders"));
     own.into_iter().flat_map(|dir| [dir.with_file_name("C"), dir]).collect()
 }
 

@@ -1,6 +1,4 @@
 //! bop on the user's desktop: icons, services, links and Zellij, on macOS and on Linux.
-//!
-//! The platforms part by [`IS_MAC`] and not by `#[cfg]`, so that each compiles the other's code.
 
 pub mod awake;
 pub mod icons;
@@ -21,12 +19,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bop_core::disk;
-use bop_core::format::names;
+use bop_core::format::names::digest_of;
+pub use bop_core::machine::IS_MAC;
 use bop_core::process;
 
 use crate::machine;
-
-pub const IS_MAC: bool = cfg!(target_os = "macos");
 
 /// Long enough for a service manager to wait for a service to stop.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -83,11 +80,6 @@ fn user_folder(variable: &str, default: &str) -> Result<PathBuf> {
 /// A path in the user's folder for settings.
 fn config_path(name: &str) -> Result<PathBuf> {
     Ok(user_folder("XDG_CONFIG_HOME", ".config")?.join(name))
-}
-
-/// A short name for a path.
-fn digest_of(path: &Path) -> String {
-    names::digest(path.as_os_str().as_encoded_bytes())
 }
 
 /// Removes `folder` and then `bop/` above it, as far as they are empty.

@@ -167,10 +167,9 @@ impl Order {
             repositories.push(Repository { path, git_dir, oldest: BTreeSet::from([commit.clone()]), commit });
         }
 
-        // The pod is the sandbox, and gets no other provider's keys.
+        // The pod makes the attempt itself, and gets no other provider's keys.
         let mut settings = factory.settings.clone();
-        (settings.config.executor, settings.config.sandbox.enabled, settings.config.notify) =
-            (Executor::Local, false, None);
+        (settings.config.executor, settings.config.notify) = (Executor::Local, None);
         settings.providers.providers.retain(|name, _| *name == adapter.provider);
         let mut repo = factory.repo.clone();
         repo.at.root = Path::new(POD_DIR).join("order/repo");
@@ -250,10 +249,13 @@ impl Work {
         }
         self.has_output = true;
         while let Err(error) = self.write(order, to) {
-            if !std::mem::take(&mut self.has_output)
-                && std::mem::take(&mut self.set_aside).is_empty()
-                && self.commit.take().is_none()
-            {
+            if self.has_output {
+                self.has_output = false;
+            } else if !self.set_aside.is_empty() {
+                self.set_aside.clear();
+            } else if self.commit.is_some() {
+                self.commit = None;
+            } else {
                 return Err(error);
             }
             self.ending =
@@ -318,10 +320,7 @@ impl Work {
             pack.rewind()?;
             let git = Git::at(&repository.git_dir, scratch);
             git.read_pack(&["unpack-objects", "-q"], pack)?;
-            // This fails unless every object that they need is there.
-            git.run(
-                &[&["rev-list", "--quiet", "--objects"], &tips[..], &["--not", &repository.commit]].concat(),
-            )?;
+            git.check_whole(&tips, &repository.commit)?;
             for commit in work.set_aside.get(number).into_iter().flatten() {
                 workspace::set_aside(&git, run_id, commit, "")?;
             }
