@@ -44,3 +44,6 @@ jobs:
       - name: Build the Quick Look app
         if: runner.os == 'macOS'
         run: macos/build.sh
+      - name: Build it with Xcode
+        if: runner.os == 'macOS'
+        run: xcodebuild -project macos/JobCardHost.xcodeproj

@@ -6,7 +6,7 @@ import UniformTypeIdentifiers
 
 final class PreviewProvider: QLPreviewProvider, QLPreviewingController {
     private static let undrawn: String = """
-        <body style="font: 15px system-ui; color-scheme: light dark; text-align: center; margin-top: 30vh">
+        <html style="font: 15px system-ui; color-scheme: light dark; text-align: center; margin-top: 30vh">
         This card has no preview yet. Run <code>bop icons --once</code> in its repository.
         """
 
