@@ -1,9 +1,13 @@
 //! The board and the card format.
 
-use rustix::process::Signal;
-use serde_json::json;
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fs, thread};
 
-use crate::world::{BOP, World, assert_has};
+use bop_core::disk;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::world::{BOP, STATES, World, assert_has};
 
 #[test]
 fn a_card_made_with_mkdir_and_echo_lands_on_a_board_that_has_only_pending() {
@@ -72,6 +76,67 @@ fn broken_cards_are_named_left_untouched_and_stop_no_other() {
     for (id, text) in broken {
         assert_eq!(world.read(format!(".cards/pending/{id}.jobcard/meta.json")), text);
     }
+}
+
+/// Reads each `meta.json` and lease with no lock, as an outside tool would. Gives the states they were in.
+fn read_good_cards(world: &World) -> Vec<&'static str> {
+    let mut seen = Vec::new();
+    for state in STATES {
+        let cards = disk::entries(&world.repo.join(".cards").join(state)).unwrap();
+        for card in cards.iter().filter(|card| card.to_str().unwrap().contains("/good-")) {
+            for file in ["meta.json", "logs/lease.json"].map(|name| card.join(name)) {
+                // The card may have moved on.
+                let Some(bytes) = disk::if_found(fs::read(&file)).unwrap() else { continue };
+                let parsed = serde_json::from_slice::<Value>(&bytes);
+                assert!(parsed.is_ok(), "{}, of {} bytes: {parsed:?}", file.display(), bytes.len());
+                seen.push(state);
+            }
+        }
+    }
+    seen
+}
+
+#[test]
+fn readers_of_a_busy_board_never_see_half_a_file_and_always_see_the_broken_cards() {
+    let world = World::new();
+    let cut = r#"{"title": "ab"#;
+    let broken = [("empty", "", "the file is empty"), ("cut", cut, "line 1 column 13")];
+    let meta_of = |id: &str| format!(".cards/pending/{id}.jobcard/meta.json");
+    for (id, text) in [("empty", ""), ("cut", cut), ("late", cut)] {
+        world.card(id, json!({}));
+        world.write(&meta_of(id), text);
+    }
+    // A large file takes long enough to write for a reader to meet it.
+    let good = json!({"stage_chain": ["implement", "qa"], "padding": "x".repeat(100_000)});
+    (0..12).for_each(|number| world.card(&format!("good-{number}"), good.clone()));
+
+    let _services = ["dispatcher", "merge-gate"].map(|service| world.start(&[service]));
+    let poll_until = |landings: usize, broken: &[(&str, &str, &str)]| {
+        world.wait("the jobs to land", || {
+            let status = world.json(&["status"]);
+            let unreadable = status["jobs"].as_array().unwrap().iter().filter_map(|job| {
+                Some((job["id"].as_str()?, job["reason"].as_str().filter(|why| why.contains("meta.json"))?))
+            });
+            let unreadable = BTreeMap::from_iter(unreadable);
+            assert_eq!((unreadable.len(), &status["warnings"]), (broken.len(), &json!([])), "{status:#}");
+            broken.iter().for_each(|(id, _, reason)| assert_has(unreadable[id], &[reason]));
+            status["landed"].as_array().unwrap().len() >= landings
+        });
+    };
+    let mut states = BTreeSet::new();
+    thread::scope(|scope| {
+        let poller = scope.spawn(|| {
+            poll_until(4, &[broken[0], broken[1], ("late", cut, "line 1 column 13")]);
+            world.sh(&format!(r#"echo 'c"}}' >> {}"#, meta_of("late")));
+            poll_until(13, &broken);
+        });
+        while !poller.is_finished() {
+            states.extend(read_good_cards(&world));
+        }
+    });
+    assert!(states.contains("running") && states.contains("done"), "the reader saw only {states:?}");
+    assert!(world.landed().contains(&"late".into()));
+    broken.iter().for_each(|(id, text, _)| assert_eq!(world.read(meta_of(id)), *text));
 }
 
 #[test]

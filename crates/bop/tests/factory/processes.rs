@@ -187,6 +187,46 @@ fn a_worker_whose_heartbeat_has_stopped_is_ended_and_one_that_slept_with_the_mac
     assert_eq!((world.state("sleeper"), world.lines("runs").len()), ("done", 1));
 }
 
+/// A process and its descendants, parents first.
+fn tree_of(world: &World, root: u32) -> Vec<u32> {
+    let listed = world.sh(&format!("ps -axo pid=,ppid= | awk '$2 == {root} {{ print $1 }}'"));
+    [root]
+        .into_iter()
+        .chain(listed.lines().flat_map(|child| tree_of(world, child.parse().unwrap())))
+        .collect()
+}
+
+/// Stays a single process, so that none is missed, and works on for some of its supervisor's ticks after `go`.
+const STEADY: &str = r#"echo x > x; exec perl -e 'open(my $started, ">", "$ENV{SHARED}/started");
+    select(undef, undef, undef, 0.02) until -e "$ENV{SHARED}/go"; sleep 1; print qq({"type": "turn.completed"}\n)'"#;
+
+/// Stops all of a [`STEADY`] run for more than 10 s, and expects that run to succeed.
+fn succeeds_after_a_standstill(world: &World, meta: Value) {
+    world.card("one", meta);
+    let dispatcher = world.start(&["dispatcher", "--drain"]);
+    world.wait_for_signal("started");
+    let all = [vec![dispatcher.pid()], tree_of(world, world.runner("one"))].concat();
+    assert!(all.len() >= 3, "the dispatcher, the runner and the agent: {all:?}");
+    all.iter().for_each(|&pid| send(pid, Signal::STOP));
+    let stopped = jiff::Timestamp::now();
+    world.wait("the time to pass", || jiff::Timestamp::now().duration_since(stopped).as_secs() > 10);
+    world.signal("go");
+    all.iter().rev().for_each(|&pid| send(pid, Signal::CONT));
+    dispatcher.finish().ok();
+
+    world.expect("one", "done");
+    let meta = world.meta("one");
+    assert_eq!((meta["runs"].as_array().unwrap().len(), &meta["deaths"]), (1, &Value::Null));
+    assert_eq!(world.json(&["status"])["cooldowns"], json!([]));
+}
+
+#[test]
+fn time_that_a_run_stands_still_does_not_count_towards_its_timeout() {
+    let world = World::new();
+    world.agent(STEADY);
+    succeeds_after_a_standstill(&world, json!({"timeout_seconds": 10}));
+}
+
 #[test]
 fn a_dead_owners_lock_is_reclaimed_by_exactly_one_contender() {
     let world = World::new();
