@@ -460,6 +460,8 @@ class Handler(BaseHTTPRequestHandler):
         model = body.get("model") or self.path.split("/models/")[-1].split(":")[0]
         failing = n > opts.after and (opts.times is None or n <= opts.after + opts.times)
         case = opts.case if failing else "success"
+        if opts.key and not any(value.removeprefix("Bearer ") == opts.key for value in self.headers.values()):
+            case = "auth"
         if case == "hang":
             threading.Event().wait()
         if case in ERRORS:
@@ -498,6 +500,7 @@ def main() -> None:
     parser.add_argument("--times", type=int, help="apply --case this many times, then recover")
     parser.add_argument("--retry-after", type=int, default=1, help="seconds, for rate_limit")
     parser.add_argument("--reset-in", type=int, default=7200, help="seconds, for usage_limit")
+    parser.add_argument("--key", help="refuse a request that has this key in none of its headers")
     parser.add_argument("--log", help="append each model request to this JSON Lines file")
     opts = parser.parse_args()
     server = Server(opts)

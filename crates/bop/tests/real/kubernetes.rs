@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::cluster::{Cluster, IMAGE};
+use crate::stand_in::{StandIn, path_with};
 use crate::world::{BOP, World, assert_has, eventually, send};
 
 const KEY: &str = "sk-not-a-real-key-0123456789";
@@ -165,6 +166,50 @@ fn a_pod_gets_a_whole_workspace_and_no_more_and_gives_back_all_but_its_keys() {
         world.git(&["show", "job/killed:killed.txt", "job/slow:slow.txt", "job/sealed:sealed.txt"]),
         "killed\nslow\nx"
     );
+    assert_nothing_is_left(&cluster, &world);
+}
+
+#[test]
+fn claude_works_in_a_pod_with_its_key_from_the_secret_and_the_job_lands() {
+    const PORT: &str = "8080";
+    let programs =
+        ["claude", "bash"].map(|name| which::which_in(name, Some(path_with("claude")), "/").unwrap());
+    let cluster = Cluster::start(&[BOP, programs[0].to_str().unwrap(), programs[1].to_str().unwrap()]);
+    let world = world_in(&cluster, "");
+    let variables = format!(
+        "ANTHROPIC_API_KEY={KEY}\nANTHROPIC_BASE_URL=http://127.0.0.1:{PORT}\n\
+         CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1\nDISABLE_AUTOUPDATER=1\n"
+    );
+    let file = world.home.join("keys.env");
+    std::fs::write(&file, variables).unwrap();
+    cluster.kubectl(&["create", "secret", "generic", "keys", "--from-env-file", file.to_str().unwrap()]);
+    // Set-up holds the agent back until its model is there, and shows the pod in the host's process table.
+    // The gate runs it too, without the Secret.
+    let wait = r#"sh -c "until [ -e /tmp/model ]; do sleep 0.1; done" "model-for $(hostname)""#;
+    let setup = format!(r#"[ -z "$ANTHROPIC_API_KEY" ] || {wait}"#);
+    configure(&world, &format!("kubernetes.secret = 'keys'\nworkspace.setup = ['{setup}']"));
+    let check = "grep -x 'hi from user 1000' hello.txt";
+    world.card("hello", json!({ "provider_chain": ["claude"], "acceptance_criteria": [check] }));
+
+    let run = world.start(&["run"]);
+    let [_, pod, _] = pod_of(&cluster, "hello");
+    let find = format!("pgrep --oldest -f '[m]odel-for {pod}$' || :");
+    world.wait("set-up to begin", || !world.sh(&find).is_empty());
+    let work = r#"echo "hi from user $(id -u)" > hello.txt; echo "the key is $ANTHROPIC_API_KEY""#;
+    let model = StandIn::start_beside(
+        world.sh(&find).parse().unwrap(),
+        &["--port", PORT, "--key", KEY, "--command", work, "--text", "Said hello."],
+    );
+    cluster.kubectl(&["exec", &pod, "--", "touch", "/tmp/model"]);
+    run.finish().ok();
+
+    assert_eq!((world.landed(), outcomes(&world, "hello")), (vec!["hello".into()], vec!["success".into()]));
+    assert_eq!(world.git(&["diff", "--name-only", "main~", "main"]), "hello.txt");
+    assert_eq!(world.read(world.dir_of("hello").join("output/result.md")), "Said hello.\n");
+    assert_eq!(world.meta("hello")["runs"][0]["completion_tokens"], 40);
+    assert_has(&model.requests(), &["Do hello."]);
+    assert_has(&world.ok(&["logs", "hello"]), &["the key is ****"]);
+    assert_eq!(world.sh(&format!("grep -rl {KEY} .cards || :")), "");
     assert_nothing_is_left(&cluster, &world);
 }
 

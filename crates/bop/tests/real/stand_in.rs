@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use bop_core::process::{self, Helper};
@@ -28,11 +28,21 @@ pub fn path_with(cli: &str) -> OsString {
 impl StandIn {
     /// Starts it with arguments such as `--case`, `--command` and `--text`.
     pub fn start(arguments: &[&str]) -> Self {
+        Self::start_with(process::command("python3"), arguments)
+    }
+
+    /// Starts it on the loopback of the network namespace that the process `pid` is in.
+    pub fn start_beside(pid: u32, arguments: &[&str]) -> Self {
+        let mut python = process::command("nsenter");
+        python.args(["--net", "--target", &pid.to_string(), "python3"]);
+        Self::start_with(python, arguments)
+    }
+
+    fn start_with(mut python: Command, arguments: &[&str]) -> Self {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../testkit/stand_in.py");
         let log = tempfile::NamedTempFile::new().unwrap();
-        let mut command = process::command("python3");
-        command.arg(script).args(arguments).arg("--log").arg(log.path()).stdout(Stdio::piped());
-        let mut server = Helper::spawn(&mut command).unwrap();
+        python.arg(script).args(arguments).arg("--log").arg(log.path()).stdout(Stdio::piped());
+        let mut server = Helper::spawn(&mut python).unwrap();
         let port = BufReader::new(server.0.stdout.take().unwrap()).lines().next();
         let url = format!("http://127.0.0.1:{}", port.expect("the stand-in did not start").unwrap());
         Self { url, log, _server: server }
