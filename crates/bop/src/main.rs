@@ -73,7 +73,7 @@ fn machine() -> Result<Machine> {
     let home = env::home_dir().context("there is no home folder; set HOME")?;
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|cache| cache.is_absolute());
     let cache = path::absolute(cache.unwrap_or(home.join(".cache")))?;
-    Ok(Machine { program: env::current_exe()?, home, cache, builtins: adapter::BUILTINS })
+    Ok(Machine { program: env::current_exe()?, home, cache, builtins: &*adapter::BUILTINS })
 }
 
 /// A variable of the environment. An empty one is absent.

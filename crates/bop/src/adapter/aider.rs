@@ -5,34 +5,27 @@ use std::process::Command;
 use anyhow::Result;
 use bop_core::disk::{self, Durability};
 use bop_core::format::meta::IMPLEMENT_STAGE;
-use bop_core::machine::Builtin;
-use jiff::ZonedDateTime;
 
 use super::cli::{Cli, Reader};
-use super::progress::{Event, Usage, append_bounded};
+use super::progress::{Progress, Usage, append_bounded};
 use super::task::Task;
 use super::trouble::{Kind, Trouble};
-use super::{Adapter, state};
+use super::{Adapter, Agent, state};
 
 pub const ADAPTER: Adapter = Adapter {
-    builtin: Builtin {
-        name: "aider",
-        program: Some("aider"),
-        // It knows `sonnet` too, but the user's key may well be another provider's.
-        serves: |model| model.contains('/'),
-        state: |home| state::guarding(home.join(".aider"), &[], &[("oauth-keys.env", "")]),
-    },
-    work: |task, progress| CLI.run(task, progress),
-    tell: None,
-    examine: |environment| CLI.examine("aider", None, environment),
-};
-
-pub const CLI: Cli = Cli {
-    install: "`pipx install aider-chat`",
-    reads: &[],
-    prompt_bytes: usize::MAX,
-    arguments,
-    reader: |stage| Box::new(Prose { owes_edit: stage == IMPLEMENT_STAGE, ..Prose::default() }),
+    name: "aider",
+    // It knows `sonnet` too, but the user's key may well be another provider's.
+    serves: |model| model.contains('/'),
+    state: |home| state::guarding(home.join(".aider"), &[], &[("oauth-keys.env", "")]),
+    tell: |_| None,
+    agent: Agent::Cli(Cli {
+        install: "`pipx install aider-chat`",
+        login: None,
+        reads: &[],
+        prompt_bytes: usize::MAX,
+        arguments,
+        reader: |stage| Box::new(Prose { owes_edit: stage == IMPLEMENT_STAGE, ..Prose::default() }),
+    }),
 };
 
 fn arguments(task: &Task, command: &mut Command) -> Result<()> {
@@ -61,21 +54,20 @@ struct Prose {
     owes_edit: bool,
     /// What was printed since the banner, the last retry or the last reply.
     printed: String,
-    usage: Usage,
     /// Whether the last request was answered.
     answered: bool,
     gave_up: bool,
 }
 
 impl Reader for Prose {
-    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
+    fn stdout(&mut self, line: &str, progress: &mut Progress) {
         if let Some(usage) = usage(line) {
-            self.usage = self.usage + usage;
-            if line.starts_with("Cost: ") {
-                return vec![Event::Total(self.usage)];
+            progress.usage += usage;
+            if line.starts_with("Tokens: ") {
+                (self.answered, self.gave_up) = (true, false);
+                progress.said(&std::mem::take(&mut self.printed));
             }
-            (self.answered, self.gave_up) = (true, false);
-            return vec![Event::Total(self.usage), Event::Said(std::mem::take(&mut self.printed))];
+            return;
         }
         append_bounded(&mut self.printed, &format!("{line}\n"));
         self.owes_edit &= !(self.answered && line.starts_with("Applied edit to "));
@@ -83,27 +75,35 @@ impl Reader for Prose {
         if line.starts_with("Repo-map: ") || line.starts_with("Retrying in ") {
             self.printed.clear();
         }
-        if let Some(model) = line.strip_prefix("Main model: ").or_else(|| line.strip_prefix("Model: ")) {
-            let model = model.split_once(" with ").filter(|(_, rest)| rest.contains(" edit format"));
-            return model.map(|(model, _)| Event::Model(model.into())).into_iter().collect();
+        if let Some(model) = model(line) {
+            progress.model = Some(model.into());
+        } else if let Some(trouble) = trouble(line) {
+            self.answered = false;
+            progress.stumbled(trouble);
         }
-        let Some(trouble) = trouble(line, now) else { return vec![] };
-        self.answered = false;
-        vec![Event::Setback(trouble)]
     }
 
-    fn exit(&mut self, _code: i32, _complaint: &str, _now: &ZonedDateTime) -> Option<Event> {
-        self.answered.then_some(Event::Ended(if self.gave_up {
-            Err(Trouble::new(Kind::Failed, "gave up correcting its edits"))
+    fn exit(&mut self, _code: i32, _complaint: &str, progress: &mut Progress) {
+        if !self.answered {
+            return;
+        }
+        if self.gave_up {
+            progress.failed(Trouble::new(Kind::Failed, "gave up correcting its edits"));
         } else if self.owes_edit {
-            Err(Trouble::new(Kind::Failed, "the reply held no edit that could be applied"))
+            progress.failed(Trouble::new(Kind::Failed, "the reply held no edit that could be applied"));
         } else {
-            Ok(())
-        }))
+            progress.succeeded();
+        }
     }
 }
 
-fn trouble(line: &str, now: &ZonedDateTime) -> Option<Trouble> {
+fn model(line: &str) -> Option<&str> {
+    let banner = line.strip_prefix("Main model: ").or_else(|| line.strip_prefix("Model: "))?;
+    let (model, rest) = banner.split_once(" with ")?;
+    rest.contains(" edit format").then_some(model)
+}
+
+fn trouble(line: &str) -> Option<Trouble> {
     if line.starts_with("Model ") && line.ends_with(" has hit a token limit!") {
         return Some(Trouble::new(Kind::Failed, line));
     }
@@ -121,7 +121,7 @@ fn trouble(line: &str, now: &ZonedDateTime) -> Option<Trouble> {
         }
         _ => None,
     };
-    Some(Trouble::from_provider(status, message, now.timestamp()))
+    Some(Trouble::from_provider(status, message))
 }
 
 /// Reads "Tokens: 2.4k sent, 20 received. Cost: $0.01 message, $0.02 session.", which may be two lines.

@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use bop_core::disk;
 use bop_core::process::{self, Tree};
-use jiff::{Timestamp, ZonedDateTime};
+use jiff::Timestamp;
 use serde_json::Value;
 
-use super::progress::{Event, Progress};
+use super::progress::Progress;
 use super::task::{POLL, Task};
 use super::trouble::{Kind, Trouble};
 use super::{Environment, Health};
@@ -33,6 +33,8 @@ const LOGIN_PATIENCE: Duration = Duration::from_secs(20);
 pub struct Cli {
     /// Completes "install it with".
     pub install: &'static str,
+    /// The arguments with which it exits 0 if it is logged in, without asking a model.
+    pub login: Option<[&'static str; 2]>,
     /// The repository's instruction files, of which it reads the first that exists.
     pub reads: &'static [&'static str],
     /// The size beyond which it would cut a prompt, or refuse it without saying why.
@@ -41,18 +43,14 @@ pub struct Cli {
     pub reader: fn(stage: &str) -> Box<dyn Reader>,
 }
 
-/// Turns one program's output into events, a line at a time.
+/// Tells [`Progress`] what one program's output means, a line at a time.
 pub trait Reader {
-    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event>;
+    fn stdout(&mut self, line: &str, progress: &mut Progress);
 
-    fn stderr(&mut self, _line: &str, _now: &ZonedDateTime) -> Option<Event> {
-        None
-    }
+    fn stderr(&mut self, _line: &str, _progress: &mut Progress) {}
 
     /// What the exit code adds, given the last line on standard error.
-    fn exit(&mut self, _code: i32, _complaint: &str, _now: &ZonedDateTime) -> Option<Event> {
-        None
-    }
+    fn exit(&mut self, _code: i32, _complaint: &str, _progress: &mut Progress) {}
 }
 
 /// A line of JSON. Any other line has no fields.
@@ -70,8 +68,8 @@ pub fn items(field: &Value) -> &[Value] {
 }
 
 impl Cli {
-    pub fn run(&self, task: &Task, progress: &mut Progress) -> Result<()> {
-        let program = which::which(&task.adapter).map_err(|_| {
+    pub fn run(&self, task: &mut Task) -> Result<()> {
+        let program = which::which(task.adapter).map_err(|_| {
             Trouble::new(Kind::Setup, format!("not found on PATH; install it with {}", self.install))
         })?;
         let mut command = task.command(program);
@@ -85,21 +83,20 @@ impl Cli {
         // It holds the pipes' writing ends, and they close only when all holders have gone.
         drop(command);
 
-        let mut transcript = Transcript::new((self.reader)(&task.stage), progress);
+        let mut transcript = Transcript::new((self.reader)(&task.stage));
         let ending = watch(task, &mut tree, &chunks, &mut transcript);
         // A program that is being ended still writes, and must not block on a full pipe.
         let ender = thread::spawn(move || tree.end());
-        let drained = drain(&chunks, &mut transcript, || ender.is_finished());
+        let drained = transcript.drain(&chunks, &mut task.progress, || ender.is_finished());
         ender.join().expect("ending a tree does not panic")?;
         drained?;
         match ending? {
-            Some(status) => Ok(transcript.conclude(status, &ZonedDateTime::now())?),
+            Some(status) => Ok(transcript.conclude(status, &mut task.progress)?),
             None => Ok(()),
         }
     }
 
-    /// `login` are the arguments with which it exits 0 if it is logged in, without asking a model.
-    pub fn examine(&self, name: &str, login: Option<[&str; 2]>, environment: &Environment) -> Result<Health> {
+    pub fn examine(&self, name: &str, environment: &Environment) -> Result<Health> {
         let path = environment.get("PATH").map(Into::into).or(std::env::var_os("PATH"));
         let Ok(program) = which::which_in(name, path.as_ref(), "/") else {
             return Ok(Health::Absent(format!("not installed; install it with {}", self.install)));
@@ -107,7 +104,7 @@ impl Cli {
         if let Some(interpreter) = process::missing_interpreter(&program, path.as_ref()) {
             return Ok(Health::Absent(format!("needs `{interpreter}`, which is not there; install that")));
         }
-        let Some(login) = login else {
+        let Some(login) = self.login else {
             return Ok(Health::Ready("installed, and only a run can test its login"));
         };
         let answer =
@@ -165,102 +162,105 @@ fn pump(stream: Stream, path: &Path, sender: SyncSender<Chunk>) -> Result<PipeWr
 
 /// Reads until the program exits or has to be ended. `None` means that it succeeded, but stayed.
 fn watch(
-    task: &Task,
+    task: &mut Task,
     tree: &mut Tree,
     chunks: &Receiver<Chunk>,
     transcript: &mut Transcript,
 ) -> Result<Option<ExitStatus>> {
-    let mut saved = transcript.progress.usage;
+    let mut saved = task.progress.usage;
     loop {
-        let is_open = transcript.receive(chunks)?;
+        let is_open = transcript.receive(chunks, &mut task.progress)?;
         if let Some(status) = tree.wait(if is_open { Duration::ZERO } else { POLL })? {
             return Ok(Some(status));
         }
-        let progress = &*transcript.progress;
-        task.may_go_on(progress)?;
-        if let Some(outcome) = progress.overdue(Timestamp::now()) {
+        task.may_go_on()?;
+        if let Some(outcome) = task.progress.overdue(Timestamp::now()) {
             return Ok(outcome.map(|()| None)?);
         }
-        if std::mem::replace(&mut saved, progress.usage) != progress.usage {
-            task.save_usage(progress)?;
+        if saved != task.progress.usage {
+            saved = task.progress.usage;
+            task.save_usage()?;
         }
     }
-}
-
-fn drain(chunks: &Receiver<Chunk>, transcript: &mut Transcript, is_gone: impl Fn() -> bool) -> Result<()> {
-    let mut last_alive = Instant::now();
-    while transcript.receive(chunks)? && last_alive.elapsed() < DRAIN {
-        if !is_gone() {
-            last_alive = Instant::now();
-        }
-    }
-    Ok(())
 }
 
 /// Cuts a program's output into lines, and records what they mean.
-pub struct Transcript<'a> {
+pub struct Transcript {
     reader: Box<dyn Reader>,
-    pub progress: &'a mut Progress,
     /// The unfinished line of each stream.
     lines: [Vec<u8>; 2],
     complaint: String,
 }
 
-impl<'a> Transcript<'a> {
-    pub fn new(reader: Box<dyn Reader>, progress: &'a mut Progress) -> Self {
-        Self { reader, progress, lines: Default::default(), complaint: String::new() }
+impl Transcript {
+    pub fn new(reader: Box<dyn Reader>) -> Self {
+        Self { reader, lines: Default::default(), complaint: String::new() }
     }
 
     /// Reads the next chunk, if one comes soon. Returns whether there may be more.
-    fn receive(&mut self, chunks: &Receiver<Chunk>) -> Result<bool> {
+    fn receive(&mut self, chunks: &Receiver<Chunk>, progress: &mut Progress) -> Result<bool> {
         match chunks.recv_timeout(POLL) {
-            Ok(chunk) => chunk.map(|(stream, bytes)| self.read(stream, &bytes, &ZonedDateTime::now()))?,
+            Ok(chunk) => chunk.map(|(stream, bytes)| self.read(stream, &bytes, progress))?,
             Err(error) => return Ok(error == RecvTimeoutError::Timeout),
         }
         Ok(true)
     }
 
-    pub fn read(&mut self, stream: Stream, bytes: &[u8], now: &ZonedDateTime) {
+    fn drain(
+        &mut self,
+        chunks: &Receiver<Chunk>,
+        progress: &mut Progress,
+        is_gone: impl Fn() -> bool,
+    ) -> Result<()> {
+        let mut last_alive = Instant::now();
+        while self.receive(chunks, progress)? && last_alive.elapsed() < DRAIN {
+            if !is_gone() {
+                last_alive = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn read(&mut self, stream: Stream, bytes: &[u8], progress: &mut Progress) {
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
             let line = &mut self.lines[stream as usize];
             if line.len() <= LINE_BYTES {
                 line.extend_from_slice(piece);
             }
             if piece.ends_with(b"\n") {
-                self.end_line(stream, now);
+                self.end_line(stream, progress);
             }
         }
     }
 
-    fn end_line(&mut self, stream: Stream, now: &ZonedDateTime) {
+    fn end_line(&mut self, stream: Stream, progress: &mut Progress) {
         let line = std::mem::take(&mut self.lines[stream as usize]);
         if line.is_empty() || line.len() > LINE_BYTES {
             return;
         }
         let line = String::from_utf8_lossy(&line);
         let line = line.trim_end();
-        let events = match stream {
-            Stream::Stdout => self.reader.stdout(line, now),
+        match stream {
+            Stream::Stdout => self.reader.stdout(line, progress),
             Stream::Stderr => {
                 // Indented lines are stack frames, and usage follows the error that it explains.
                 if !line.is_empty() && !line.starts_with([' ', '}']) && !line.contains("--help") {
                     self.complaint = anstream::adapter::strip_str(line).to_string();
                 }
-                self.reader.stderr(line, now).into_iter().collect()
+                self.reader.stderr(line, progress);
             }
-        };
-        events.into_iter().for_each(|event| self.progress.record(event, now.timestamp()));
+        }
     }
 
     /// How the run went, now that the program has exited by itself.
-    pub fn conclude(&mut self, status: ExitStatus, now: &ZonedDateTime) -> Result<(), Trouble> {
-        self.end_line(Stream::Stdout, now);
-        self.end_line(Stream::Stderr, now);
-        if let Some(event) = status.code().and_then(|code| self.reader.exit(code, &self.complaint, now)) {
-            self.progress.record(event, now.timestamp());
+    pub fn conclude(&mut self, status: ExitStatus, progress: &mut Progress) -> Result<(), Trouble> {
+        self.end_line(Stream::Stdout, progress);
+        self.end_line(Stream::Stderr, progress);
+        if let Some(code) = status.code() {
+            self.reader.exit(code, &self.complaint, progress);
         }
-        self.progress.within_budget()?;
-        if self.progress.outcome().transpose()?.is_some() && status.success() {
+        progress.within_budget()?;
+        if progress.outcome().transpose()?.is_some() && status.success() {
             return Ok(());
         }
         let complaint = if self.complaint.is_empty() { "see the logs" } else { &self.complaint };

@@ -4,32 +4,32 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use bop_core::machine::{AgentState, Builtin};
+use bop_core::machine::AgentState;
 use jiff::civil::{DateTime, Time};
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, items, json, text};
-use super::progress::{Event, Usage};
+use super::progress::{Progress, Usage};
 use super::story::Kind::{Failed, Notice, Said};
 use super::story::{self, Note};
 use super::task::Task;
 use super::trouble::Trouble;
-use super::{Adapter, state};
+use super::{Adapter, Agent, state};
 
 pub const ADAPTER: Adapter = Adapter {
-    builtin: Builtin { name: "codex", program: Some("codex"), serves, state },
-    work: |task, progress| CLI.run(task, progress),
-    tell: Some(tell),
-    examine: |environment| CLI.examine("codex", Some(["login", "status"]), environment),
-};
-
-pub const CLI: Cli = Cli {
-    install: "`npm install -g @openai/codex`",
-    reads: &["AGENTS.override.md", "AGENTS.md"],
-    prompt_bytes: usize::MAX,
-    arguments,
-    reader: |_| Box::new(Events),
+    name: "codex",
+    serves,
+    state,
+    tell,
+    agent: Agent::Cli(Cli {
+        install: "`npm install -g @openai/codex`",
+        login: Some(["login", "status"]),
+        reads: &["AGENTS.override.md", "AGENTS.md"],
+        prompt_bytes: usize::MAX,
+        arguments,
+        reader: |_| Box::new(Events),
+    }),
 };
 
 pub fn serves(model: &str) -> bool {
@@ -83,38 +83,36 @@ fn arguments(task: &Task, command: &mut Command) -> Result<()> {
 struct Events;
 
 impl Reader for Events {
-    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
+    fn stdout(&mut self, line: &str, progress: &mut Progress) {
         let event = json(line);
         match (text(&event["type"]), text(&event["item"]["type"])) {
-            ("item.completed", "agent_message") => vec![Event::Said(text(&event["item"]["text"]).into())],
+            ("item.completed", "agent_message") => progress.said(text(&event["item"]["text"])),
             // An item of this type is a warning, such as of an unknown model's name.
-            (_, "error") => vec![],
-            ("item.started", "command_execution" | "file_change" | "mcp_tool_call") => vec![Event::Acted],
-            ("item.started" | "item.updated" | "item.completed", _) => vec![Event::Working],
-            ("error", _) => vec![Event::Setback(trouble(text(&event["message"]), now))],
-            ("turn.failed", _) => vec![Event::Ended(Err(trouble(text(&event["error"]["message"]), now)))],
+            (_, "error") => {}
+            ("item.started", "command_execution" | "file_change" | "mcp_tool_call") => progress.acted(),
+            ("item.started" | "item.updated" | "item.completed", _) => progress.working(),
+            ("error", _) => progress.stumbled(trouble(text(&event["message"]))),
+            ("turn.failed", _) => progress.failed(trouble(text(&event["error"]["message"]))),
             ("turn.completed", _) => {
-                let tokens = |key| event["usage"][key].as_u64();
-                let usage =
-                    Usage { input: tokens("input_tokens"), output: tokens("output_tokens"), cost: None };
-                vec![Event::Total(usage), Event::Ended(Ok(()))]
+                progress.usage = Usage::of(&event["usage"]);
+                progress.succeeded();
             }
-            _ => vec![],
+            _ => {}
         }
     }
 }
 
 /// Its errors are prose, with the status and the time somewhere in it.
-fn trouble(message: &str, now: &ZonedDateTime) -> Trouble {
+fn trouble(message: &str) -> Trouble {
     let status = ["unexpected status ", "last status: "]
         .iter()
         .find_map(|lead| message.split_once(lead)?.1.get(..3)?.parse().ok());
-    let trouble = Trouble::from_provider(status, message, now.timestamp());
-    Trouble { retry_at: reset_time(message, now).or(trouble.retry_at), ..trouble }
+    let trouble = Trouble::from_provider(status, message);
+    Trouble { retry_at: reset_time(message, &ZonedDateTime::now()).or(trouble.retry_at), ..trouble }
 }
 
 /// Reads "try again at 11:05 AM." and "try again at Jan 5th, 2027 6:22 PM.", which are in local time.
-fn reset_time(message: &str, now: &ZonedDateTime) -> Option<Timestamp> {
+pub fn reset_time(message: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     let when = message.split_once("ry again at ")?.1.split('.').next()?;
     let minute = match when.split_once(", ") {
         Some((day, rest)) => {

@@ -4,31 +4,30 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use bop_core::machine::{AgentState, Builtin};
-use jiff::ZonedDateTime;
+use bop_core::machine::AgentState;
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, json, text};
-use super::progress::{Event, Usage};
+use super::progress::{Progress, Usage};
 use super::story::Kind::{Failed, Notice, Saying};
 use super::story::{self, Note};
 use super::task::Task;
 use super::trouble::{Kind, Trouble};
-use super::{Adapter, state};
+use super::{Adapter, Agent, state};
 
 pub const ADAPTER: Adapter = Adapter {
-    builtin: Builtin { name: "gemini", program: Some("gemini"), serves, state },
-    work: |task, progress| CLI.run(task, progress),
-    tell: Some(tell),
-    examine: |environment| CLI.examine("gemini", None, environment),
-};
-
-pub const CLI: Cli = Cli {
-    install: "`npm install -g @google/gemini-cli`",
-    reads: &["GEMINI.md"],
-    prompt_bytes: 8 << 20,
-    arguments,
-    reader: |_| Box::<Events>::default(),
+    name: "gemini",
+    serves,
+    state,
+    tell,
+    agent: Agent::Cli(Cli {
+        install: "`npm install -g @google/gemini-cli`",
+        login: None,
+        reads: &["GEMINI.md"],
+        prompt_bytes: 8 << 20,
+        arguments,
+        reader: |_| Box::<Events>::default(),
+    }),
 };
 
 pub fn serves(model: &str) -> bool {
@@ -71,41 +70,35 @@ struct Events {
 }
 
 impl Reader for Events {
-    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
+    fn stdout(&mut self, line: &str, progress: &mut Progress) {
         let event = json(line);
         self.unanswered |= event["type"] == "init";
         self.unanswered &= event["role"] != "assistant" && event["type"] != "tool_use";
         match text(&event["type"]) {
-            "init" => event["model"].as_str().map(|model| Event::Model(model.into())).into_iter().collect(),
-            "message" if event["role"] == "assistant" => vec![Event::Saying(text(&event["content"]).into())],
-            "tool_use" => vec![Event::Acted],
-            "error" => {
-                self.notice = text(&event["message"]).into();
-                vec![]
-            }
+            "init" => progress.model = event["model"].as_str().map(String::from),
+            "message" if event["role"] == "assistant" => progress.saying(text(&event["content"])),
+            "tool_use" => progress.acted(),
+            "error" => self.notice = text(&event["message"]).into(),
             "result" => {
+                progress.usage = Usage::of(&event["stats"]);
                 self.error = event["error"]["message"].as_str().map(String::from);
-                let outcome = match &self.error {
-                    _ if event["status"] == "success" => Ok(()),
-                    Some(error) => Err(Trouble::from_provider(None, error, now.timestamp())),
-                    None if self.notice.contains("stream ended") => {
-                        Err(Trouble::new(Kind::Outage, &self.notice))
-                    }
-                    None => Err(Trouble::new(Kind::Failed, format!("gave up: {}", self.notice))),
-                };
-                let tokens = |key| event["stats"][key].as_u64();
-                let usage =
-                    Usage { input: tokens("input_tokens"), output: tokens("output_tokens"), cost: None };
-                vec![Event::Total(usage), Event::Ended(outcome)]
+                if event["status"] == "success" {
+                    return progress.succeeded();
+                }
+                progress.failed(match &self.error {
+                    Some(error) => Trouble::from_provider(None, error),
+                    None if self.notice.contains("stream ended") => Trouble::new(Kind::Outage, &self.notice),
+                    None => Trouble::new(Kind::Failed, format!("gave up: {}", self.notice)),
+                });
             }
-            _ => vec![],
+            _ => {}
         }
     }
 
-    fn exit(&mut self, code: i32, complaint: &str, now: &ZonedDateTime) -> Option<Event> {
-        let trouble = match (code, &self.error) {
+    fn exit(&mut self, code: i32, complaint: &str, progress: &mut Progress) {
+        progress.failed(match (code, &self.error) {
             // An HTTP status, modulo 256.
-            (144.., Some(error)) => Trouble::from_provider(Some(code as u64 + 256), error, now.timestamp()),
+            (144.., Some(error)) => Trouble::from_provider(Some(code as u64 + 256), error),
             // It does not send a prompt that it finds too long, and calls that a success.
             (0, None) if self.unanswered && self.notice.is_empty() => {
                 Trouble::new(Kind::Failed, "the model was never asked; the prompt may not fit its context")
@@ -113,9 +106,8 @@ impl Reader for Events {
             (41, _) => Trouble::new(Kind::LoggedOut, complaint),
             // Its sandbox, its settings and an untrusted folder.
             (44 | 52 | 55, _) => Trouble::new(Kind::Setup, complaint),
-            _ => return None,
-        };
-        Some(Event::Ended(Err(trouble)))
+            _ => return,
+        });
     }
 }
 

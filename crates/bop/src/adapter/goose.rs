@@ -4,32 +4,31 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use bop_core::machine::{AgentState, Builtin};
-use jiff::ZonedDateTime;
+use bop_core::machine::AgentState;
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, items, json, text};
-use super::progress::{Event, Usage};
+use super::progress::{Progress, Usage};
 use super::story::Kind::{Failed, Notice, Saying};
 use super::story::{self, Note};
 use super::task::Task;
 use super::trouble::{Kind, Trouble};
-use super::{Adapter, state};
+use super::{Adapter, Agent, state};
 use crate::variable;
 
 pub const ADAPTER: Adapter = Adapter {
-    builtin: Builtin { name: "goose", program: Some("goose"), serves: |model| model.contains('/'), state },
-    work: |task, progress| CLI.run(task, progress),
-    tell: Some(tell),
-    examine: |environment| CLI.examine("goose", None, environment),
-};
-
-pub const CLI: Cli = Cli {
-    install: "the script in its README, at github.com/aaif-goose/goose",
-    reads: &["AGENTS.md"],
-    prompt_bytes: usize::MAX,
-    arguments,
-    reader: |_| Box::<Events>::default(),
+    name: "goose",
+    serves: |model| model.contains('/'),
+    state,
+    tell,
+    agent: Agent::Cli(Cli {
+        install: "the script in its README, at github.com/aaif-goose/goose",
+        login: None,
+        reads: &["AGENTS.md"],
+        prompt_bytes: usize::MAX,
+        arguments,
+        reader: |_| Box::<Events>::default(),
+    }),
 };
 
 /// Its sessions and logs. Settings, extensions and hints are in another folder, which stays read-only.
@@ -54,71 +53,67 @@ fn arguments(task: &Task, command: &mut Command) -> Result<()> {
 
 #[derive(Default)]
 struct Events {
-    /// What went wrong since the agent last spoke. `complete` follows an error too.
-    error: Option<Trouble>,
     started: bool,
     answered: bool,
 }
 
 impl Reader for Events {
-    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
+    fn stdout(&mut self, line: &str, progress: &mut Progress) {
         let event = json(line);
         self.started |= event.is_object();
         match text(&event["type"]) {
             "message" if event["message"]["role"] == "assistant" => {
-                items(&event["message"]["content"]).iter().filter_map(|part| self.part(part, now)).collect()
+                items(&event["message"]["content"]).iter().for_each(|part| self.part(part, progress));
             }
-            "error" => {
-                self.error = Some(Trouble::from_provider(None, text(&event["error"]), now.timestamp()));
-                self.error.iter().cloned().map(Event::Setback).collect()
-            }
+            "error" => progress.stumbled(Trouble::from_provider(None, text(&event["error"]))),
             "complete" => {
                 // Older versions give only a total, which cannot be split.
-                let (input, output) = (event["input_tokens"].as_u64(), event["output_tokens"].as_u64());
-                let silent = (!self.answered).then(|| Trouble::new(Kind::Failed, "ended without an answer"));
-                let outcome = self.error.take().or(silent).map_or(Ok(()), Err);
-                vec![
-                    Event::Total(Usage { input, output, cost: event["cost_usd"].as_f64() }),
-                    Event::Ended(outcome),
-                ]
+                progress.usage = Usage { cost: event["cost_usd"].as_f64(), ..Usage::of(&event) };
+                // This event follows an error too.
+                match progress.setback() {
+                    Some(trouble) => progress.failed(trouble),
+                    None if self.answered => progress.succeeded(),
+                    None => progress.failed(Trouble::new(Kind::Failed, "ended without an answer")),
+                }
             }
             // What keeps it from starting is plain text, on either stream.
-            _ if event.is_null() => self.stderr(line, now).into_iter().collect(),
-            _ => vec![],
+            _ if event.is_null() => self.stderr(line, progress),
+            _ => {}
         }
     }
 
-    fn stderr(&mut self, line: &str, _now: &ZonedDateTime) -> Option<Event> {
-        let is_unset = !self.started && line.contains("goose configure");
-        is_unset.then(|| Event::Ended(Err(Trouble::new(Kind::Setup, line))))
+    fn stderr(&mut self, line: &str, progress: &mut Progress) {
+        if !self.started && line.contains("goose configure") {
+            progress.failed(Trouble::new(Kind::Setup, line));
+        }
     }
 }
 
 impl Events {
-    fn part(&mut self, part: &Value, now: &ZonedDateTime) -> Option<Event> {
+    fn part(&mut self, part: &Value, progress: &mut Progress) {
         let (said, notice) = (text(&part["text"]), text(&part["msg"]));
-        self.error = match text(&part["type"]) {
-            "text" => own_error(said, now),
+        let error = match text(&part["type"]) {
+            "text" => own_error(said),
             "toolRequest" => None,
             "error" => Some(match (text(&part["kind"]), text(&part["message"])) {
                 ("creditsExhausted", error) => Trouble::new(Kind::NoCredit, error),
-                (_, error) => Trouble::from_provider(None, error, now.timestamp()),
+                (_, error) => Trouble::from_provider(None, error),
             }),
             _ if part["notificationType"] == "creditsExhausted" => Some(Trouble::new(Kind::NoCredit, notice)),
             _ if notice.starts_with("Unable to continue") => Some(Trouble::new(Kind::Failed, notice)),
-            _ => return None,
+            _ => return,
         };
         self.answered = part["type"] == "text";
-        Some(match &self.error {
-            Some(error) => Event::Setback(error.clone()),
-            None if self.answered => Event::Saying(said.into()),
-            None => Event::Acted,
-        })
+        match error {
+            Some(error) => progress.stumbled(error),
+            None if self.answered => progress.saying(said),
+            None => progress.acted(),
+        }
     }
 }
 
 /// Older versions pass errors off as the agent's words. Only the frame, from first word to last, tells.
-fn own_error(said: &str, now: &ZonedDateTime) -> Option<Trouble> {
+fn own_error(said: &str) -> Option<Trouble> {
     let (error, advice) = said.rsplit_once("\n\n")?;
     let error = match advice {
         "Please retry if you think this is a transient or recoverable error." => {
@@ -128,7 +123,7 @@ fn own_error(said: &str, now: &ZonedDateTime) -> Option<Trouble> {
         "Please resend your message to try again." if error.starts_with("Network error: ") => error,
         _ => return None,
     };
-    Some(Trouble::from_provider(None, error, now.timestamp()))
+    Some(Trouble::from_provider(None, error))
 }
 
 fn tell(event: &Value) -> Option<Vec<Note>> {

@@ -5,22 +5,21 @@ use std::io::Write;
 use anyhow::Result;
 use bop_core::disk;
 use bop_core::format::report::REVIEW_STAGE;
-use bop_core::machine::{AgentState, Builtin};
-use jiff::Timestamp;
+use bop_core::machine::AgentState;
 
-use super::progress::{Event, Progress};
 use super::task::Task;
-use super::{Adapter, Health};
+use super::{Adapter, Agent, Health};
 use crate::variable;
 
 pub const ADAPTER: Adapter = Adapter {
-    builtin: Builtin { name: "mock", program: None, serves: |_| false, state: |_| AgentState::default() },
-    work,
-    tell: None,
-    examine: |_| Ok(Health::Ready("built in")),
+    name: "mock",
+    serves: |_| false,
+    state: |_| AgentState::default(),
+    tell: |_| None,
+    agent: Agent::Own { work, examine: |_| Ok(Health::Ready("built in")) },
 };
 
-fn work(task: &Task, progress: &mut Progress) -> Result<()> {
+fn work(task: &mut Task) -> Result<()> {
     let message = if task.stage == REVIEW_STAGE {
         "The mock agent reviewed nothing.\n\nVERDICT: PASS".into()
     } else if task.only_reports() {
@@ -33,6 +32,6 @@ fn work(task: &Task, progress: &mut Progress) -> Result<()> {
         format!("The mock agent wrote {name}.")
     };
     writeln!(disk::append_to(&task.stdout_log)?, "{message}")?;
-    progress.record(Event::Said(message), Timestamp::now());
+    task.progress.said(&message);
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! The built-in adapters: each takes a prompt to an agent, and says by its exit code how the run went.
 //!
 //! [`task`] is the side that faces bop, and [`cli`] the side that faces an agent's program. A new program
-//! needs one file, with a [`cli::Cli`] in it, and a line in [`ADAPTERS`].
+//! needs one file, with an [`Adapter`] in it, and a line in [`ADAPTERS`].
 
 mod aider;
 mod claude;
@@ -21,27 +21,35 @@ mod task;
 mod trouble;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use bop_core::board::Board;
-use bop_core::machine::Builtin;
+use bop_core::machine::{AgentState, Builtin};
 use clap::builder::PossibleValuesParser;
 
-use progress::Progress;
 use task::Task;
 
+/// All that bop knows of one agent. [`Builtin`] explains the first three fields.
 struct Adapter {
-    builtin: Builtin,
-    /// Does the task. An error that is no [`trouble::Trouble`] fails the run.
-    work: fn(&Task, &mut Progress) -> Result<()>,
-    tell: Option<Tell>,
-    examine: fn(&Environment) -> Result<Health>,
+    name: &'static str,
+    serves: fn(model: &str) -> bool,
+    state: fn(home: &Path) -> AgentState,
+    /// What a person should read of an event in a log. `None` means that it is not this agent's.
+    tell: fn(&serde_json::Value) -> Option<Vec<story::Note>>,
+    agent: Agent,
 }
 
-/// What a person should read of one of an agent's events. `None` means that the event is not this agent's.
-type Tell = fn(&serde_json::Value) -> Option<Vec<story::Note>>;
+enum Agent {
+    Cli(cli::Cli),
+    /// One that is part of bop. An error of `work` that is no [`trouble::Trouble`] fails the run.
+    Own {
+        work: fn(&mut Task) -> Result<()>,
+        examine: fn(&Environment) -> Result<Health>,
+    },
+}
 
 /// What `providers.json` adds to an adapter's environment.
 type Environment = BTreeMap<String, String>;
@@ -63,15 +71,12 @@ const ADAPTERS: [Adapter; 8] = [
     mock::ADAPTER,
 ];
 
-pub const BUILTINS: &[Builtin] = &{
-    let mut builtins = [ADAPTERS[0].builtin; ADAPTERS.len()];
-    let mut index = 0;
-    while index < ADAPTERS.len() {
-        builtins[index] = ADAPTERS[index].builtin;
-        index += 1;
-    }
-    builtins
-};
+pub static BUILTINS: LazyLock<[Builtin; ADAPTERS.len()]> = LazyLock::new(|| {
+    ADAPTERS.map(|Adapter { name, serves, state, agent, .. }| {
+        let program = matches!(agent, Agent::Cli(_)).then_some(name);
+        Builtin { name, program, serves, state }
+    })
+});
 
 /// Run a built-in adapter by itself
 ///
@@ -94,7 +99,7 @@ pub struct Args {
 }
 
 fn named(name: &str) -> Result<&'static Adapter> {
-    let adapter = ADAPTERS.iter().find(|adapter| adapter.builtin.name == name);
+    let adapter = ADAPTERS.iter().find(|adapter| adapter.name == name);
     adapter.with_context(|| format!("no adapter is named {name}"))
 }
 
@@ -106,13 +111,18 @@ pub fn providers(board: &Board) -> Result<Vec<String>> {
 
 /// Whether an adapter could run, as far as that can be told without asking a model.
 pub fn examine(name: &str, environment: &Environment) -> Result<Health> {
-    (named(name)?.examine)(environment)
+    match &named(name)?.agent {
+        Agent::Cli(cli) => cli.examine(name, environment),
+        Agent::Own { examine, .. } => examine(environment),
+    }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let adapter = named(&args.name)?;
-    let task = Task::new(args, &adapter.builtin)?;
-    let mut progress = Progress::new(task.token_budget);
-    let outcome = (adapter.work)(&task, &mut progress);
-    task.hand_back(&progress, outcome)
+    let mut task = Task::new(args, adapter)?;
+    let outcome = match &adapter.agent {
+        Agent::Cli(cli) => cli.run(&mut task),
+        Agent::Own { work, .. } => work(&mut task),
+    };
+    task.hand_back(outcome)
 }

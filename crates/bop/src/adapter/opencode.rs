@@ -4,36 +4,31 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use bop_core::machine::{AgentState, Builtin, Guarded};
-use jiff::{SignedDuration, Timestamp, ZonedDateTime};
+use bop_core::machine::{AgentState, Guarded};
+use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, json, text};
-use super::progress::{Event, Usage, sum};
+use super::progress::{Progress, Usage, sum};
 use super::story::Kind::{Failed, Said};
 use super::story::{self, Note};
 use super::task::Task;
 use super::trouble::{Kind, Trouble};
-use super::{Adapter, state};
+use super::{Adapter, Agent, state};
 
 pub const ADAPTER: Adapter = Adapter {
-    builtin: Builtin {
-        name: "opencode",
-        program: Some("opencode"),
-        serves: |model| model.contains('/'),
-        state,
-    },
-    work: |task, progress| CLI.run(task, progress),
-    tell: Some(tell),
-    examine: |environment| CLI.examine("opencode", None, environment),
-};
-
-pub const CLI: Cli = Cli {
-    install: "`npm install -g opencode-ai`",
-    reads: &["AGENTS.md", "CLAUDE.md"],
-    prompt_bytes: usize::MAX,
-    arguments,
-    reader: |_| Box::<Events>::default(),
+    name: "opencode",
+    serves: |model| model.contains('/'),
+    state,
+    tell,
+    agent: Agent::Cli(Cli {
+        install: "`npm install -g opencode-ai`",
+        login: None,
+        reads: &["AGENTS.md", "CLAUDE.md"],
+        prompt_bytes: usize::MAX,
+        arguments,
+        reader: |_| Box::<Events>::default(),
+    }),
 };
 
 /// It has no final event: a step that sums up a long conversation ends as the last one does.
@@ -69,64 +64,67 @@ struct Events {
 }
 
 impl Reader for Events {
-    fn stdout(&mut self, line: &str, now: &ZonedDateTime) -> Vec<Event> {
+    fn stdout(&mut self, line: &str, progress: &mut Progress) {
         let event = json(line);
         let part = &event["part"];
         self.latest = event["timestamp"].as_i64().or(self.latest);
         match text(&event["type"]) {
-            "text" => vec![Event::Said(text(&part["text"]).into())],
-            "tool_use" => vec![Event::Acted],
-            "step_start" => vec![Event::Asked],
+            "text" => progress.said(text(&part["text"])),
+            "tool_use" => progress.acted(),
+            "step_start" => progress.asked(),
             "step_finish" => {
                 let tokens = &part["tokens"];
                 let input = [&tokens["input"], &tokens["cache"]["read"], &tokens["cache"]["write"]];
-                let usage = Usage {
+                progress.spent(Usage {
                     input: sum(input.map(Value::as_u64)),
                     output: sum([&tokens["output"], &tokens["reasoning"]].map(Value::as_u64)),
                     // Zero is what it gives for a model whose price it does not know.
                     cost: part["cost"].as_f64().filter(|&cost| cost > 0.0),
-                };
-                let step = match text(&part["reason"]) {
-                    "stop" => Event::Resting(REST),
-                    "unknown" => Event::Setback(Trouble::new(Kind::Outage, "its replies break off")),
-                    _ => Event::Working,
-                };
-                vec![Event::Spent(usage), step]
+                });
+                match text(&part["reason"]) {
+                    "stop" => progress.resting(REST),
+                    "unknown" => progress.stumbled(Trouble::new(Kind::Outage, "its replies break off")),
+                    _ => progress.working(),
+                }
             }
-            "error" => vec![Event::Setback(trouble(&event["error"], now))],
-            _ => vec![],
+            "error" => progress.stumbled(trouble(&event["error"])),
+            _ => {}
         }
     }
 
-    fn stderr(&mut self, line: &str, now: &ZonedDateTime) -> Option<Event> {
-        let (fields, error) = line.split_once(" error.error=")?;
-        let logged: Timestamp = fields.strip_prefix("timestamp=")?.split(' ').next()?.parse().ok()?;
-        let is_stale = Some(logged.as_millisecond()) < self.latest;
-        if is_stale || !fields.contains(r#"message="stream error""#) || fields.contains("small=true") {
-            return None;
+    fn stderr(&mut self, line: &str, progress: &mut Progress) {
+        let Some((fields, error)) = line.split_once(" error.error=") else { return };
+        let is_fresh = logged_at(fields).is_some_and(|time| Some(time.as_millisecond()) >= self.latest);
+        if !is_fresh || !fields.contains(r#"message="stream error""#) || fields.contains("small=true") {
+            return;
         }
-        let mut trouble = Trouble::from_provider(None, error.trim_matches('"'), now.timestamp());
+        let mut trouble = Trouble::from_provider(None, error.trim_matches('"'));
         // The line has no status. If no event follows it, the request is one that is worth trying again.
         if trouble.kind == Kind::Failed {
             trouble.kind = Kind::Outage;
         }
         if error.contains("usage limit") {
             // It would sleep for the hours that this lasts.
-            return Some(Event::Ended(Err(trouble)));
+            progress.failed(trouble);
+        } else if !fields.contains("mode=subagent") {
+            // A subagent prints no events, so its recovery would go unseen.
+            progress.stumbled(trouble);
         }
-        // A subagent prints no events, so its recovery would go unseen.
-        (!fields.contains("mode=subagent")).then_some(Event::Setback(trouble))
     }
 }
 
-fn trouble(error: &Value, now: &ZonedDateTime) -> Trouble {
+fn logged_at(line: &str) -> Option<Timestamp> {
+    line.strip_prefix("timestamp=")?.split(' ').next()?.parse().ok()
+}
+
+fn trouble(error: &Value) -> Trouble {
     let data = &error["data"];
     let message = text(&data["message"]);
     match text(&error["name"]) {
         "APIError" => {
-            let trouble = Trouble::from_provider(data["statusCode"].as_u64(), message, now.timestamp());
+            let trouble = Trouble::from_provider(data["statusCode"].as_u64(), message);
             let wait = text(&data["responseHeaders"]["retry-after"]).parse().map(SignedDuration::from_secs);
-            let retry_at = wait.ok().and_then(|wait| now.timestamp().checked_add(wait).ok());
+            let retry_at = wait.ok().and_then(|wait| Timestamp::now().checked_add(wait).ok());
             Trouble { retry_at: retry_at.or(trouble.retry_at), ..trouble }
         }
         "ProviderAuthError" => Trouble::new(Kind::LoggedOut, message),

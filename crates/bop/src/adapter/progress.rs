@@ -1,8 +1,9 @@
-//! What any agent does, in one vocabulary, and how a run stands after it. No disk, process or clock.
+//! What any agent does, in one vocabulary, and how a run stands after it.
 
-use std::ops::Add;
+use std::ops::AddAssign;
 
 use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
 
 use super::trouble::{Kind, Trouble};
 
@@ -22,45 +23,24 @@ pub struct Usage {
     pub cost: Option<f64>,
 }
 
-impl Add for Usage {
-    type Output = Self;
+impl Usage {
+    /// The counts under the names that most programs give them.
+    pub fn of(counts: &Value) -> Self {
+        Self { input: counts["input_tokens"].as_u64(), output: counts["output_tokens"].as_u64(), cost: None }
+    }
+}
 
-    fn add(self, other: Self) -> Self {
-        Self {
-            input: sum([self.input, other.input]),
-            output: sum([self.output, other.output]),
-            cost: self.cost.into_iter().chain(other.cost).reduce(f64::add),
-        }
+impl AddAssign for Usage {
+    fn add_assign(&mut self, more: Self) {
+        self.input = sum([self.input, more.input]);
+        self.output = sum([self.output, more.output]);
+        self.cost = more.cost.map(|cost| cost + self.cost.unwrap_or(0.0)).or(self.cost);
     }
 }
 
 /// The sum of the counts that are known, if any is.
 pub fn sum(counts: impl IntoIterator<Item = Option<u64>>) -> Option<u64> {
     counts.into_iter().flatten().reduce(u64::saturating_add)
-}
-
-#[derive(Debug)]
-pub enum Event {
-    Model(String),
-    /// Another request has begun, which may yet fail as the last one did.
-    Asked,
-    /// The model is answering, so whatever went wrong before is over.
-    Working,
-    /// A whole message of the agent's.
-    Said(String),
-    /// A piece of one.
-    Saying(String),
-    /// The agent used a tool, so what it said before was not its final message.
-    Acted,
-    /// More usage, reported as the run goes. This is what a budget stops.
-    Spent(Usage),
-    /// All usage so far, reported when stopping would save nothing.
-    Total(Usage),
-    /// A request failed. The program may try again.
-    Setback(Trouble),
-    /// The work is done, unless more follows within this long.
-    Resting(SignedDuration),
-    Ended(Result<(), Trouble>),
 }
 
 /// How the run ends if the agent does no more, and until when it may.
@@ -72,11 +52,12 @@ struct Standing {
 #[derive(Default)]
 pub struct Progress {
     pub model: Option<String>,
+    /// Set it for a total that comes when stopping would save nothing. Otherwise, [`Self::spent`].
     pub usage: Usage,
+    budget: Option<u64>,
     message: String,
     standing: Option<Standing>,
     setbacks: u32,
-    budget: Option<u64>,
     overspent: bool,
 }
 
@@ -85,41 +66,72 @@ impl Progress {
         Self { budget, ..Self::default() }
     }
 
-    pub fn record(&mut self, event: Event, now: Timestamp) {
-        if matches!(event, Event::Working | Event::Said(_) | Event::Saying(_) | Event::Acted) {
-            (self.standing, self.setbacks) = (None, 0);
+    /// Another request has begun, which may yet fail as the last one did.
+    pub fn asked(&mut self) {
+        // The count of setbacks stays, so that a loop of requests that break off is seen as one.
+        if self.setbacks < LOOP {
+            self.standing = None;
         }
-        match event {
-            Event::Model(model) => self.model = Some(model),
-            // The count of setbacks stays, so that a loop of requests that break off is seen as one.
-            Event::Asked => self.standing = self.standing.take().filter(|_| self.setbacks >= LOOP),
-            Event::Working => {}
-            Event::Said(message) => self.message = message,
-            Event::Saying(piece) => append_bounded(&mut self.message, &piece),
-            Event::Acted => self.message.clear(),
-            Event::Spent(usage) => {
-                self.usage = self.usage + usage;
-                self.overspent |= self.budget.is_some() && self.usage.output > self.budget;
-            }
-            Event::Total(usage) => self.usage = usage,
-            Event::Setback(trouble) => {
-                self.setbacks = self.setbacks.saturating_add(1);
-                let patience = SignedDuration::from_secs(match trouble.kind {
-                    _ if self.setbacks >= LOOP => 1,
-                    // Time enough to renew a token.
-                    kind if kind.needs_user() => 10,
-                    // Waiting longer is the dispatcher's job, which has other providers to turn to.
-                    Kind::Limited => 60,
-                    // A model that is reached again may think for minutes before there is a sign of it.
-                    _ => 300,
-                });
-                let earlier = self.standing.as_ref().filter(|standing| standing.outcome.is_err());
-                let until = earlier.map_or(Timestamp::MAX, |standing| standing.until).min(now + patience);
-                self.standing = Some(Standing { outcome: Err(trouble), until });
-            }
-            Event::Resting(rest) => self.standing = Some(Standing { outcome: Ok(()), until: now + rest }),
-            Event::Ended(outcome) => self.standing = Some(Standing { outcome, until: now + LINGER }),
-        }
+    }
+
+    /// The model is answering, so whatever went wrong before is over.
+    pub fn working(&mut self) {
+        self.standing = None;
+        self.setbacks = 0;
+    }
+
+    /// A whole message of the agent's.
+    pub fn said(&mut self, message: &str) {
+        self.working();
+        self.message = message.into();
+    }
+
+    /// A piece of one.
+    pub fn saying(&mut self, piece: &str) {
+        self.working();
+        append_bounded(&mut self.message, piece);
+    }
+
+    /// The agent used a tool, so what it said before was not its final message.
+    pub fn acted(&mut self) {
+        self.said("");
+    }
+
+    /// More usage, reported as the run goes. This is what a budget stops.
+    pub fn spent(&mut self, usage: Usage) {
+        self.usage += usage;
+        self.overspent |= self.budget.is_some() && self.usage.output > self.budget;
+    }
+
+    /// A request failed. The program may try again.
+    pub fn stumbled(&mut self, trouble: Trouble) {
+        self.setbacks = self.setbacks.saturating_add(1);
+        let patience = SignedDuration::from_secs(match trouble.kind {
+            _ if self.setbacks >= LOOP => 1,
+            // Time enough to renew a token.
+            kind if kind.needs_user() => 10,
+            // Waiting longer is the dispatcher's job, which has other providers to turn to.
+            Kind::Limited => 60,
+            // A model that is reached again may think for minutes before there is a sign of it.
+            _ => 300,
+        });
+        let earlier = self.standing.as_ref().filter(|standing| standing.outcome.is_err());
+        let until =
+            earlier.map_or(Timestamp::MAX, |standing| standing.until).min(Timestamp::now() + patience);
+        self.standing = Some(Standing { outcome: Err(trouble), until });
+    }
+
+    /// The work is done, unless more follows within `rest`.
+    pub fn resting(&mut self, rest: SignedDuration) {
+        self.standing = Some(Standing { outcome: Ok(()), until: Timestamp::now() + rest });
+    }
+
+    pub fn succeeded(&mut self) {
+        self.resting(LINGER);
+    }
+
+    pub fn failed(&mut self, trouble: Trouble) {
+        self.standing = Some(Standing { outcome: Err(trouble), until: Timestamp::now() + LINGER });
     }
 
     /// The agent's last words.
@@ -140,6 +152,10 @@ impl Progress {
     /// What the agent has not recovered from.
     pub fn setback(&self) -> Option<Trouble> {
         self.outcome()?.err()
+    }
+
+    pub fn tokens_left(&self) -> Option<u64> {
+        Some(self.budget?.saturating_sub(self.usage.output.unwrap_or(0)))
     }
 
     pub fn within_budget(&self) -> Result<(), Trouble> {

@@ -4,43 +4,35 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 
-use jiff::{SignedDuration, ZonedDateTime};
+use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 
-use super::cli::{Cli, Stream, Transcript};
+use super::cli::{Stream, Transcript};
 use super::progress::{Progress, Usage};
 use super::trouble::Kind::{self, Failed, Limited, LoggedOut, NoCredit, Outage, Setup, UnknownModel};
 use super::trouble::Trouble;
-use super::{aider, claude, codex, gemini, opencode};
+use super::{Agent, codex, named};
 
-const CLIS: [(&str, Cli); 5] = [
-    ("claude", claude::CLI),
-    ("codex", codex::CLI),
-    ("gemini", gemini::CLI),
-    ("opencode", opencode::CLI),
-    ("aider", aider::CLI),
-];
-const NOW: &str = "2027-01-02T09:05:00Z[+00:00]";
+const CLIS: [&str; 5] = ["claude", "codex", "gemini", "opencode", "aider"];
 
 fn folder(name: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "../../testkit/transcripts", name].iter().collect()
 }
 
 /// The outcome is `None` for a program that hung, and that is still worth waiting for five minutes later.
-fn replay(name: &str, case: &str, now: &str) -> (Option<Result<(), Trouble>>, Progress) {
-    let (_, cli) = CLIS.iter().find(|cli| cli.0 == name).unwrap();
+fn replay(name: &str, case: &str) -> (Option<Result<(), Trouble>>, Progress) {
+    let Agent::Cli(cli) = &named(name).unwrap().agent else { panic!("{name} is no program") };
     let part = |extension| fs_err::read(folder(name).join(case).with_extension(extension)).unwrap();
-    let now: ZonedDateTime = now.parse().unwrap();
     let mut progress = Progress::default();
-    let mut transcript = Transcript::new((cli.reader)("implement"), &mut progress);
+    let mut transcript = Transcript::new((cli.reader)("implement"));
     // Lines arrive in pieces.
-    part("stdout").chunks(97).for_each(|chunk| transcript.read(Stream::Stdout, chunk, &now));
-    transcript.read(Stream::Stderr, &part("stderr"), &now);
+    part("stdout").chunks(97).for_each(|chunk| transcript.read(Stream::Stdout, chunk, &mut progress));
+    transcript.read(Stream::Stderr, &part("stderr"), &mut progress);
     let exit = String::from_utf8(part("exit")).unwrap();
     let outcome = if exit.starts_with("timeout") && case != "sigterm" {
-        transcript.progress.overdue(now.timestamp() + SignedDuration::from_mins(5))
+        progress.overdue(Timestamp::now() + SignedDuration::from_mins(5))
     } else {
         let code: i32 = exit.trim_start_matches("timeout").trim().parse().unwrap();
-        Some(transcript.conclude(ExitStatus::from_raw(code << 8), &now))
+        Some(transcript.conclude(ExitStatus::from_raw(code << 8), &mut progress))
     };
     (outcome, progress)
 }
@@ -66,12 +58,12 @@ fn expected(name: &str, case: &str) -> Result<(), Kind> {
 #[test]
 fn every_recording_gets_its_class() {
     let (mut seen, mut wrong) = (0, vec![]);
-    for (name, _) in CLIS {
+    for name in CLIS {
         for path in bop_core::disk::entries(&folder(name)).unwrap() {
             let Some(case) = path.file_name().unwrap().to_str().unwrap().strip_suffix(".exit") else {
                 continue;
             };
-            let (outcome, _) = replay(name, case, NOW);
+            let (outcome, _) = replay(name, case);
             if outcome.clone().map(|outcome| outcome.map_err(|t| t.kind)) != Some(expected(name, case)) {
                 wrong.push(format!("{name}/{case}: {outcome:?}"));
             }
@@ -81,24 +73,46 @@ fn every_recording_gets_its_class() {
     assert_eq!((seen, wrong), (89, vec![]));
 }
 
+fn trouble(name: &str, case: &str) -> Trouble {
+    replay(name, case).0.unwrap().unwrap_err()
+}
+
 #[test]
 fn the_reset_time_is_the_providers() {
-    for (name, case, now, reset) in [
-        ("claude", "usage_limit", NOW, Some("2027-01-02T11:04:53Z")),
-        ("claude", "usage_limit_midway", NOW, Some("2027-01-02T11:09:25Z")),
-        ("claude", "rate_limit", NOW, None),
-        ("codex", "usage_limit", NOW, Some("2027-01-02T11:05:59Z")),
-        ("codex", "usage_limit", "2027-01-02T09:05-05:00[-05:00]", Some("2027-01-02T16:05:59Z")),
-        ("codex", "usage_limit_days", "2027-01-02T18:09+09:00[+09:00]", Some("2027-01-05T09:22:59Z")),
-        ("codex", "long_retry", NOW, None),
-        ("gemini", "long_retry", NOW, Some("2027-01-02T10:05:00Z")),
-        ("gemini", "usage_limit", NOW, None),
-        ("opencode", "rate_limit", NOW, Some("2027-01-02T09:05:01Z")),
-        ("opencode", "usage_limit", NOW, None),
-        ("aider", "rate_limit", NOW, Some("2027-01-02T09:05:01Z")),
+    for (name, case, reset) in [
+        ("claude", "usage_limit", Some("2027-01-02T11:04:53Z")),
+        ("claude", "usage_limit_midway", Some("2027-01-02T11:09:25Z")),
+        ("claude", "rate_limit", None),
+        ("codex", "long_retry", None),
+        ("gemini", "usage_limit", None),
+        ("opencode", "usage_limit", None),
     ] {
-        let trouble = replay(name, case, now).0.unwrap().unwrap_err();
-        assert_eq!(trouble.retry_at.map(|time| time.to_string()).as_deref(), reset, "{name}/{case}");
+        let retry_at = trouble(name, case).retry_at;
+        assert_eq!(retry_at.map(|time| time.to_string()).as_deref(), reset, "{name}/{case}");
+    }
+}
+
+#[test]
+fn a_wait_counts_from_when_it_was_read() {
+    for (name, case, seconds) in
+        [("gemini", "long_retry", 3600), ("opencode", "rate_limit", 1), ("aider", "rate_limit", 1)]
+    {
+        let before = Timestamp::now();
+        let start = trouble(name, case).retry_at.unwrap() - SignedDuration::from_secs(seconds);
+        assert!((before..=Timestamp::now()).contains(&start), "{name}/{case}");
+    }
+}
+
+#[test]
+fn codex_gives_its_reset_in_local_time() {
+    for (case, now, reset) in [
+        ("usage_limit", "2027-01-02T09:05Z[+00:00]", "2027-01-02T11:05:59Z"),
+        ("usage_limit", "2027-01-02T09:05-05:00[-05:00]", "2027-01-02T16:05:59Z"),
+        ("usage_limit_days", "2027-01-02T18:09+09:00[+09:00]", "2027-01-05T09:22:59Z"),
+    ] {
+        let (trouble, now) = (trouble("codex", case), now.parse::<ZonedDateTime>().unwrap());
+        assert!(trouble.retry_at.is_some(), "{case}");
+        assert_eq!(codex::reset_time(&trouble.message, &now).unwrap().to_string(), reset);
     }
 }
 
@@ -118,28 +132,29 @@ fn usage_is_what_was_reported_and_no_more() {
         ("aider", "auth", None, None),
     ] {
         let (input, output) = tokens.unzip();
-        assert_eq!(replay(name, case, NOW).1.usage, Usage { input, output, cost }, "{name}/{case}");
+        assert_eq!(replay(name, case).1.usage, Usage { input, output, cost }, "{name}/{case}");
     }
 }
 
 #[test]
 fn the_final_message_is_the_agents_alone() {
-    for (name, _) in CLIS {
-        let progress = replay(name, "success", NOW).1;
+    for name in CLIS {
+        let progress = replay(name, "success").1;
         let opening = if name == "aider" { "Done.\n" } else { "Done: wrote hello.txt." };
         assert!(progress.message().starts_with(opening), "{name}: {}", progress.message());
-        assert_eq!(replay(name, "auth", NOW).1.message(), "", "{name}");
+        assert_eq!(replay(name, "auth").1.message(), "", "{name}");
     }
 }
 
 #[test]
 fn a_retry_is_given_time_but_a_loop_is_not() {
-    let now = NOW.parse::<ZonedDateTime>().unwrap().timestamp();
     for (name, case, seconds) in
         [("codex", "long_retry", 60), ("opencode", "usage_limit", 5), ("opencode", "cut_stream", 1)]
     {
-        let progress = replay(name, case, NOW).1;
-        let after = |seconds| progress.overdue(now + SignedDuration::from_secs(seconds)).is_some();
-        assert_eq!((after(seconds - 1), after(seconds)), (false, true), "{name}/{case}");
+        let before = Timestamp::now();
+        let progress = replay(name, case).1;
+        let is_overdue =
+            |start, seconds| progress.overdue(start + SignedDuration::from_secs(seconds)).is_some();
+        assert!(!is_overdue(before, seconds - 1) && is_overdue(Timestamp::now(), seconds), "{name}/{case}");
     }
 }

@@ -72,7 +72,7 @@ pub struct Story {
 impl Story {
     pub fn read(&mut self, line: &str) -> Vec<Note> {
         let event = if line.starts_with('{') { json(line) } else { Value::Null };
-        let told = ADAPTERS.iter().find_map(|adapter| adapter.tell.filter(|_| event.is_object())?(&event));
+        let told = ADAPTERS.iter().find_map(|adapter| (adapter.tell)(&event));
         let mut notes = Vec::new();
         for note in told.unwrap_or_else(|| vec![Note { kind: Kind::Text, text: line.into() }]) {
             if note.kind == Kind::Saying {
@@ -83,9 +83,9 @@ impl Story {
                 }
             } else {
                 notes.extend(self.finish());
-                notes.extend(
-                    Some(note).filter(|note| note.kind == Kind::Text || !note.text.trim().is_empty()),
-                );
+                if note.kind == Kind::Text || !note.text.trim().is_empty() {
+                    notes.push(note);
+                }
             }
         }
         notes

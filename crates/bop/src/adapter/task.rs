@@ -9,13 +9,12 @@ use anyhow::{Context, Result, ensure};
 use bop_core::disk::{self, Durability, MIB};
 use bop_core::format::meta::IMPLEMENT_STAGE;
 use bop_core::format::report::{EXIT_LIMITED, REVIEW_STAGE, Report, Verdict};
-use bop_core::machine::Builtin;
 use bop_core::process::{self, StopSignal};
 use jiff::Timestamp;
 
-use super::Args;
 use super::progress::Progress;
 use super::trouble::{Kind, Trouble};
+use super::{Adapter, Args};
 use crate::variable;
 
 /// How often a waiting adapter looks at the clock and at its signals.
@@ -23,7 +22,7 @@ pub const POLL: Duration = Duration::from_millis(50);
 const TEXT_LIMIT: u64 = 32 * MIB;
 
 pub struct Task {
-    pub adapter: String,
+    pub adapter: &'static str,
     pub workdir: PathBuf,
     pub stdout_log: PathBuf,
     pub stderr_log: PathBuf,
@@ -31,9 +30,9 @@ pub struct Task {
     pub output: Option<PathBuf>,
     pub stage: String,
     pub model: Option<String>,
-    pub token_budget: Option<u64>,
     /// Whether bop's sandbox is around this process, so that the agent needs none of its own.
     pub confined: bool,
+    pub progress: Progress,
     prompt_file: PathBuf,
     timeout: Option<Duration>,
     started: Instant,
@@ -41,23 +40,23 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn new(args: Args, builtin: &Builtin) -> Result<Self> {
+    pub fn new(args: Args, adapter: &Adapter) -> Result<Self> {
         let signal = StopSignal::catch()?;
         let workdir = fs_err::canonicalize(args.workdir)?;
         let output = variable("BOP_CARD_DIR").map(|card| path::absolute(Path::new(&card).join("output")));
         let output = output.transpose()?;
         output.iter().try_for_each(fs_err::create_dir_all)?;
-        let token_budget = variable("BOP_TOKEN_BUDGET").map(|budget| budget.parse()).transpose();
+        let budget = variable("BOP_TOKEN_BUDGET").map(|budget| budget.parse()).transpose();
         Ok(Self {
-            adapter: args.name,
+            adapter: adapter.name,
             workdir,
             stdout_log: args.stdout_log,
             stderr_log: args.stderr_log,
             output,
             stage: variable("BOP_STAGE").unwrap_or_else(|| IMPLEMENT_STAGE.into()),
-            model: variable("BOP_MODEL").filter(|model| (builtin.serves)(model)),
-            token_budget: token_budget.context("BOP_TOKEN_BUDGET must be a whole number of tokens")?,
+            model: variable("BOP_MODEL").filter(|model| (adapter.serves)(model)),
             confined: variable("BOP_CONFINED").is_some_and(|value| value == "1"),
+            progress: Progress::new(budget.context("BOP_TOKEN_BUDGET must be a whole number of tokens")?),
             prompt_file: args.prompt_file,
             timeout: args.timeout_seconds.map(Duration::from_secs),
             started: Instant::now(),
@@ -99,13 +98,13 @@ impl Task {
     }
 
     /// Fails once the run has to stop, whatever the agent is doing.
-    pub fn may_go_on(&self, progress: &Progress) -> Result<(), Trouble> {
+    pub fn may_go_on(&self) -> Result<(), Trouble> {
         if self.signal.has_come() {
             return Err(Trouble::new(Kind::Failed, "was stopped by a signal"));
         }
-        progress.within_budget()?;
+        self.progress.within_budget()?;
         match self.timeout.filter(|&timeout| self.started.elapsed() >= timeout) {
-            Some(timeout) => Err(progress.setback().unwrap_or_else(|| {
+            Some(timeout) => Err(self.progress.setback().unwrap_or_else(|| {
                 Trouble::new(Kind::Failed, format!("timed out after {} s", timeout.as_secs()))
             })),
             None => Ok(()),
@@ -113,14 +112,14 @@ impl Task {
     }
 
     /// Writes down what the run has used so far, in case this process is killed.
-    pub fn save_usage(&self, progress: &Progress) -> Result<()> {
-        self.save(&self.report(progress), Durability::Volatile)
+    pub fn save_usage(&self) -> Result<()> {
+        self.save(&self.report(), Durability::Volatile)
     }
 
     /// Writes the result and the report, and gives the exit code.
-    pub fn hand_back(&self, progress: &Progress, outcome: Result<()>) -> Result<ExitCode> {
-        let delivered = self.deliver(progress.message());
-        let mut report = self.report(progress);
+    pub fn hand_back(&self, outcome: Result<()>) -> Result<ExitCode> {
+        let delivered = self.deliver();
+        let mut report = self.report();
         let mut code = ExitCode::SUCCESS;
         if let Err(error) = outcome.and(delivered) {
             let trouble =
@@ -139,7 +138,8 @@ impl Task {
     }
 
     /// Makes the final message the result, unless the agent wrote one. A review must end in a verdict.
-    fn deliver(&self, message: &str) -> Result<()> {
+    fn deliver(&self) -> Result<()> {
+        let message = self.progress.message();
         let is_review = self.stage == REVIEW_STAGE;
         let mut verdict = Verdict::of(message);
         if let Some(path) = self.output.as_ref().map(|output| output.join("result.md")) {
@@ -163,12 +163,12 @@ impl Task {
         Ok(())
     }
 
-    fn report(&self, progress: &Progress) -> Report {
+    fn report(&self) -> Report {
         Report {
-            model: progress.model.clone().or_else(|| self.model.clone()),
-            prompt_tokens: progress.usage.input,
-            completion_tokens: progress.usage.output,
-            cost_usd: progress.usage.cost,
+            model: self.progress.model.clone().or_else(|| self.model.clone()),
+            prompt_tokens: self.progress.usage.input,
+            completion_tokens: self.progress.usage.output,
+            cost_usd: self.progress.usage.cost,
             ..Report::default()
         }
     }

@@ -67,7 +67,7 @@ impl Trouble {
     }
 
     /// Reads an error that a provider sent. It must never be given what the agent said.
-    pub fn from_provider(status: Option<u64>, message: &str, now: Timestamp) -> Self {
+    pub fn from_provider(status: Option<u64>, message: &str) -> Self {
         let text = message.to_lowercase();
         let by_words = |table: &[(Kind, &[&str])]| {
             table.iter().find(|(_, words)| words.iter().any(|word| text.contains(word))).map(|row| row.0)
@@ -75,7 +75,7 @@ impl Trouble {
         let retry_at = ["retry after ", "retry in ", "try again in "].iter().find_map(|lead| {
             let wait = text.split_once(lead)?.1.split_whitespace().next()?;
             let wait: SignedDuration = wait.trim_end_matches(|c: char| !c.is_alphabetic()).parse().ok()?;
-            now.checked_add(wait).ok()
+            Timestamp::now().checked_add(wait).ok()
         });
         // A time to come back settles it: Google words a plain rate limit as OpenAI does an empty account.
         let kind = (retry_at.map(|_| Kind::Limited))

@@ -7,24 +7,22 @@ use std::io::Write;
 
 use anyhow::{Result, bail, ensure};
 use bop_core::disk;
-use bop_core::machine::{AgentState, Builtin};
-use jiff::Timestamp;
+use bop_core::machine::AgentState;
 use serde_json::{Value, json};
 
 use super::cli::{items, text};
-use super::progress::{Event, Progress};
 use super::story::Kind::{Notice, Said};
 use super::story::{self, Note};
 use super::task::Task;
-use super::{Adapter, Environment, Health, claude, codex, gemini};
-use crate::variable;
+use super::{Adapter, Agent, Environment, Health, claude, codex, gemini};
 use server::Server;
 
 pub const ADAPTER: Adapter = Adapter {
-    builtin: Builtin { name: "ollama-local", program: None, serves, state: |_| AgentState::default() },
-    work,
-    tell: Some(tell),
-    examine,
+    name: "ollama-local",
+    serves,
+    state: |_| AgentState::default(),
+    tell,
+    agent: Agent::Own { work, examine },
 };
 
 const SYSTEM: &str = "You are a coding agent, in the root folder of a repository. Files change only through \
@@ -40,11 +38,11 @@ fn serves(model: &str) -> bool {
     !is_hosted && (!model.contains('/') || model.contains(':'))
 }
 
-fn work(task: &Task, progress: &mut Progress) -> Result<()> {
-    let server = Server::from_environment()?;
-    server.check_version(task, progress)?;
-    let model = task.model.clone().map_or_else(|| server.pick_model(task, progress), Ok)?;
-    progress.record(Event::Model(model.clone()), Timestamp::now());
+fn work(task: &mut Task) -> Result<()> {
+    let server = Server::find(&Environment::new())?;
+    server.check_version(task)?;
+    let model = task.model.clone().map_or_else(|| server.pick_model(task), Ok)?;
+    task.progress.model = Some(model.clone());
     let mut log = disk::append_to(&task.stdout_log)?;
     let mut messages = vec![
         json!({"role": "system", "content": SYSTEM}),
@@ -57,7 +55,7 @@ fn work(task: &Task, progress: &mut Progress) -> Result<()> {
     };
     let mut nudges = 0;
     for _ in 0..MAX_REQUESTS {
-        let Some(reply) = server.chat(task, progress, &model, &messages)? else {
+        let Some(reply) = server.chat(task, &model, &messages)? else {
             ensure!(
                 make_room(&mut messages),
                 "the prompt does not fit the context of {model}; shorten the card, raise \
@@ -65,18 +63,18 @@ fn work(task: &Task, progress: &mut Progress) -> Result<()> {
             );
             continue;
         };
-        progress.record(Event::Spent(reply.usage), Timestamp::now());
-        task.save_usage(progress)?;
-        task.may_go_on(progress)?;
+        task.progress.spent(reply.usage);
+        task.save_usage()?;
+        task.may_go_on()?;
         add(&mut messages, json!({"role": "assistant", "content": reply.text, "tool_calls": reply.calls}))?;
         if !reply.calls.is_empty() {
             nudges = 0;
             for call in reply.calls.iter().map(|call| &call["function"]) {
-                let output = tools::call(task, progress, text(&call["name"]), &call["arguments"])?;
+                let output = tools::call(task, text(&call["name"]), &call["arguments"])?;
                 add(&mut messages, json!({"role": "tool", "tool_name": call["name"], "content": output}))?;
             }
         } else if reply.is_whole && !reply.text.trim().is_empty() {
-            progress.record(Event::Said(reply.text), Timestamp::now());
+            task.progress.said(&reply.text);
             return Ok(());
         } else {
             nudges += 1;
@@ -108,8 +106,7 @@ fn tell(message: &Value) -> Option<Vec<Note>> {
 }
 
 fn examine(environment: &Environment) -> Result<Health> {
-    let address = environment.get("OLLAMA_HOST").cloned().or_else(|| variable("OLLAMA_HOST"));
-    Ok(match Server::at(&address.unwrap_or_default())?.ping() {
+    Ok(match Server::find(environment)?.ping() {
         Ok(()) => Health::Ready("its server answers"),
         Err(error) => Health::Absent(format!("{error}; start it with `ollama serve`, or set OLLAMA_HOST")),
     })

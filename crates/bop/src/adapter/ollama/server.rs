@@ -6,13 +6,13 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use jiff::Timestamp;
 use serde_json::{Value, json};
 use ureq::http::Uri;
 
 use super::tools;
+use crate::adapter::Environment;
 use crate::adapter::cli::{items, json, text};
-use crate::adapter::progress::{Progress, Usage};
+use crate::adapter::progress::Usage;
 use crate::adapter::task::{POLL, Task};
 use crate::adapter::trouble::{Kind, Trouble};
 use crate::variable;
@@ -37,13 +37,12 @@ pub struct Reply {
 }
 
 impl Server {
-    pub fn from_environment() -> Result<Self> {
-        Self::at(&variable("OLLAMA_HOST").unwrap_or_default())
-    }
-
-    pub fn at(address: &str) -> Result<Self> {
+    /// The server that `OLLAMA_HOST` names, in `environment` or else in this process's own.
+    pub fn find(environment: &Environment) -> Result<Self> {
+        let address = environment.get("OLLAMA_HOST").cloned().or_else(|| variable("OLLAMA_HOST"));
         let unusable = |error| Trouble::new(Kind::Setup, format!("{error:#}"));
-        let (url, is_local) = locate(address).context("OLLAMA_HOST is not usable").map_err(unusable)?;
+        let (url, is_local) =
+            locate(&address.unwrap_or_default()).context("OLLAMA_HOST is not usable").map_err(unusable)?;
         let context_tokens =
             variable("OLLAMA_CONTEXT_LENGTH").map_or(Ok(CONTEXT_TOKENS), |size| size.parse());
         let context_tokens =
@@ -62,8 +61,8 @@ impl Server {
     }
 
     /// Refuses a server that is too old to know `truncate`. One that gives no version is trusted.
-    pub fn check_version(&self, task: &Task, progress: &Progress) -> Result<()> {
-        let reply = json(&self.request(task, progress, "version", None)?.1);
+    pub fn check_version(&self, task: &Task) -> Result<()> {
+        let reply = json(&self.request(task, "version", None)?.1);
         let version = text(&reply["version"]);
         let minor = version.strip_prefix("0.").and_then(|rest| rest.split('.').next()?.parse().ok());
         let refusal =
@@ -74,13 +73,13 @@ impl Server {
     }
 
     /// The most recently pulled model that runs here and can call tools.
-    pub fn pick_model(&self, task: &Task, progress: &Progress) -> Result<String> {
+    pub fn pick_model(&self, task: &Task) -> Result<String> {
         // A gateway in front of Ollama may pass on nothing but chats.
-        let (200, listing) = self.request(task, progress, "tags", None)? else {
+        let (200, listing) = self.request(task, "tags", None)? else {
             return Ok(SUGGESTED_MODEL.into());
         };
         for model in items(&json(&listing)["models"]).iter().filter(|model| model["remote_host"].is_null()) {
-            let (_, details) = self.request(task, progress, "show", Some(json!({"model": model["name"]})))?;
+            let (_, details) = self.request(task, "show", Some(json!({"model": model["name"]})))?;
             if items(&json(&details)["capabilities"]).iter().any(|capability| capability == "tools") {
                 return Ok(text(&model["name"]).into());
             }
@@ -92,23 +91,16 @@ impl Server {
     }
 
     /// The model's next reply. `None` means that the messages do not fit its context.
-    pub fn chat(
-        &self,
-        task: &Task,
-        progress: &Progress,
-        model: &str,
-        messages: &[Value],
-    ) -> Result<Option<Reply>> {
+    pub fn chat(&self, task: &Task, model: &str, messages: &[Value]) -> Result<Option<Reply>> {
         // One token over the budget shows that it was passed. Half the context ends a model that babbles.
-        let left = task.token_budget.map(|budget| budget.saturating_sub(progress.usage.output.unwrap_or(0)));
-        let longest = left.unwrap_or(u64::MAX).min(self.context_tokens / 2) + 1;
+        let longest = task.progress.tokens_left().unwrap_or(u64::MAX).min(self.context_tokens / 2) + 1;
         // Without `truncate` and `shift`, Ollama drops what does not fit, and does not say so.
         let body = json!({
             "model": model, "messages": messages, "tools": tools::definitions(),
             "stream": false, "truncate": false, "shift": false,
             "options": {"num_ctx": self.context_tokens, "num_predict": longest},
         });
-        let (status, body) = self.request(task, progress, "chat", Some(body))?;
+        let (status, body) = self.request(task, "chat", Some(body))?;
         let mut reply = Reply::default();
         for chunk in body.lines().map(json) {
             match chunk["error"].as_str() {
@@ -128,13 +120,7 @@ impl Server {
     }
 
     /// A reply can take minutes, so it is awaited on a thread that the adapter can leave behind.
-    fn request(
-        &self,
-        task: &Task,
-        progress: &Progress,
-        path: &str,
-        body: Option<Value>,
-    ) -> Result<(u16, String)> {
+    fn request(&self, task: &Task, path: &str, body: Option<Value>) -> Result<(u16, String)> {
         let (client, url) = (self.client.clone(), format!("{}/api/{path}", self.url));
         let exchange = move || -> Result<_, ureq::Error> {
             let mut response = match body {
@@ -147,7 +133,7 @@ impl Server {
         thread::spawn(move || sender.send(exchange()));
         loop {
             match answer.recv_timeout(POLL) {
-                Err(RecvTimeoutError::Timeout) => task.may_go_on(progress)?,
+                Err(RecvTimeoutError::Timeout) => task.may_go_on()?,
                 answer => return Ok(answer?.map_err(|error| self.unreachable(error))?),
             }
         }
@@ -169,7 +155,7 @@ fn refusal(status: u16, error: &str, model: &str) -> Trouble {
     match status {
         404 => pull(model),
         _ if error.contains("does not support tools") => pull(SUGGESTED_MODEL),
-        _ => Trouble::from_provider(Some(status.into()), error, Timestamp::now()),
+        _ => Trouble::from_provider(Some(status.into()), error),
     }
 }
 

@@ -4,13 +4,12 @@ use std::collections::VecDeque;
 use std::io::{self, BufReader, Read};
 use std::sync::mpsc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bop_core::process::{self, Tree};
 use serde_json::{Map, Value, json};
 
-use crate::adapter::progress::Progress;
 use crate::adapter::task::{POLL, Task};
 use crate::adapter::trouble::Trouble;
 
@@ -37,16 +36,16 @@ pub fn definitions() -> [Value; 3] {
 }
 
 /// What to tell the model. A tool's failure is for the model to mend; only a [`Trouble`] ends the run.
-pub fn call(task: &Task, progress: &Progress, name: &str, arguments: &Value) -> Result<String, Trouble> {
-    attempt(task, progress, name, arguments)
+pub fn call(task: &Task, name: &str, arguments: &Value) -> Result<String, Trouble> {
+    attempt(task, name, arguments)
         .or_else(|error| error.downcast().map_or_else(|error| Ok(format!("Error: {error:#}")), Err))
 }
 
-fn attempt(task: &Task, progress: &Progress, name: &str, arguments: &Value) -> Result<String> {
+fn attempt(task: &Task, name: &str, arguments: &Value) -> Result<String> {
     let argument = |key: &str| arguments[key].as_str().with_context(|| format!("`{key}` must be a string"));
     let path = || argument("path").map(|path| task.workdir.join(path));
     let content = match name {
-        "bash" => return shell(task, progress, argument("command")?),
+        "bash" => return shell(task, argument("command")?),
         "write_file" => argument("content")?.to_owned(),
         "edit_file" => {
             ensure!(path()?.is_file(), "there is no such file");
@@ -65,25 +64,18 @@ fn attempt(task: &Task, progress: &Progress, name: &str, arguments: &Value) -> R
     Ok("Written.".into())
 }
 
-fn shell(task: &Task, progress: &Progress, script: &str) -> Result<String> {
+fn shell(task: &Task, script: &str) -> Result<String> {
     let (reader, writer) = io::pipe()?;
     let mut command = task.command(which::which("bash").unwrap_or_else(|_| "sh".into()));
-    let mut tree =
-        Tree::spawn(command.args(["-c", script]).stdout(writer.try_clone()?).stderr(writer), false)?;
+    let tree = Tree::spawn(command.args(["-c", script]).stdout(writer.try_clone()?).stderr(writer), false)?;
     drop(command);
     let (sender, output) = mpsc::channel();
     thread::spawn(move || sender.send(tail(reader)));
-    let started = Instant::now();
-    let mut wait = || loop {
-        match tree.wait(POLL)? {
-            Some(status) => return anyhow::Ok(process::describe(status)),
-            None if started.elapsed() > COMMAND_LIMIT => return Ok("took too long, and was ended".into()),
-            None => task.may_go_on(progress)?,
-        }
-    };
-    let ending = wait();
-    tree.end()?;
-    let ending = ending?;
+    let ending = tree.supervise(POLL, |elapsed| {
+        task.may_go_on()?;
+        Ok((elapsed > COMMAND_LIMIT).then_some("took too long, and was ended"))
+    })?;
+    let ending = ending.map_or_else(String::from, process::describe);
     let output =
         output.recv_timeout(Duration::from_secs(2)).context("the command left a process running")??;
     Ok(format!("{output}\n[The command {ending}.]"))
