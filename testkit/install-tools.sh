@@ -23,4 +23,6 @@ pin zellij zellij 0.43.1
 pin actionlint actionlint 1.7.12
 pin fish fish 4.6.0
 pin zsh zsh 5.9
+pin poetry poetry 2.5.1
+pin uv uv 0.12.21
 echo "$tools/bin"

@@ -58,13 +58,14 @@ const CARGO_LOCKS: [&str; 2] = [".package-cache", ".package-cache-mutate"];
 
 /// Download caches under the home folder, by the program that fills them. Installed programs, as in
 /// `~/.cargo/bin` or `~/.npm/_npx`, are left out.
-const CACHES: [(&str, &[&str]); 9] = [
+const CACHES: [(&str, &[&str]); 10] = [
     ("cargo", &[".cargo/registry", ".cargo/git"]),
     ("npm", &[".npm/_cacache", ".npm/_logs"]),
     ("pnpm", &[".local/share/pnpm/store", "$CACHE/pnpm"]),
     ("yarn", &["$CACHE/yarn", ".yarn/berry/cache"]),
     ("bun", &[".bun/install/cache"]),
     ("python3", &["$CACHE/pip"]),
+    ("poetry", &["$CACHE/pypoetry/cache", "$CACHE/pypoetry/artifacts", "$CACHE/pypoetry/src"]),
     ("uv", &["$CACHE/uv"]),
     ("go", &["go/pkg/mod", "go/pkg/sumdb", "$CACHE/go-build"]),
     ("mvn", &[".m2/repository"]),

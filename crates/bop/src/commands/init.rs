@@ -1,16 +1,18 @@
-use std::path::{Path, PathBuf};
+mod project;
+
+use std::path::PathBuf;
 use std::{env, iter, path};
 
 use anyhow::Result;
 use bop_core::board::{self, Board};
-use bop_core::disk::{self, MIB};
 use bop_core::format::config::Config;
 use bop_core::repo::git::{self, Git};
 use bop_core::repo::{self, Location};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::ui::{self, BOLD, DIM, YELLOW, paint};
 use crate::{App, adapter};
+use project::{Proposal, propose};
 
 /// Make a board in this repository, with settings to suit it
 ///
@@ -111,105 +113,6 @@ fn installed_agents() -> Vec<String> {
     Config::default().default_providers.into_iter().filter(is_installed).collect()
 }
 
-/// The commands with which a project is readied and tested, and the files that define those.
-#[derive(Default)]
-struct Proposal {
-    setup: Vec<String>,
-    checks: Vec<String>,
-    protected: Vec<String>,
-}
-
-fn propose(root: &Path, tracked: &[PathBuf]) -> Proposal {
-    let has = |name: &str| root.join(name).exists();
-    // A manifest that cannot be read proposes nothing.
-    let read = |name: &str| disk::read_text(&root.join(name), MIB).unwrap_or_default().unwrap_or_default();
-    let mut proposal = Proposal::default();
-    let Proposal { setup, checks, protected } = &mut proposal;
-
-    if has("package.json") {
-        let locks =
-            [("pnpm-lock.yaml", "pnpm"), ("yarn.lock", "yarn"), ("bun.lock", "bun"), ("bun.lockb", "bun")];
-        let manager = locks.iter().find(|(lock, _)| has(lock)).map_or("npm", |(_, manager)| manager);
-        setup.push(format!("{manager} install"));
-        let manifest: Value = serde_json::from_str(&read("package.json")).unwrap_or_default();
-        if manifest["scripts"]["test"].as_str().is_some_and(|script| !script.contains("no test specified")) {
-            checks.push(if manager == "bun" { "bun run test".into() } else { format!("{manager} test") });
-        }
-    }
-    // pytest fails where it finds no test, and that would hold up every job.
-    let has_python_tests = tracked
-        .iter()
-        .filter_map(|file| file.file_name()?.to_str()?.strip_suffix(".py"))
-        .any(|name| name.starts_with("test_") || name.ends_with("_test"));
-    if has("uv.lock") {
-        setup.push("uv sync".into());
-        checks.extend(has_python_tests.then(|| "uv run --with pytest pytest".into()));
-    } else if ["pyproject.toml", "setup.py", "requirements.txt", "pytest.ini"].into_iter().any(has) {
-        let package = (has("setup.py")
-            || ["[project]", "[build-system]"].iter().any(|table| read("pyproject.toml").contains(table)))
-        .then(|| {
-            // pip passes over an extra that the project does not have.
-            let extras = read("pyproject.toml").contains("optional-dependencies")
-                || ["setup.py", "setup.cfg"].iter().any(|name| read(name).contains("extras_require"));
-            if extras { " -e '.[dev,test,tests,testing]'" } else { " -e ." }.into()
-        });
-        let lists = [
-            "requirements.txt",
-            "requirements-dev.txt",
-            "requirements-test.txt",
-            "dev-requirements.txt",
-            "test-requirements.txt",
-        ]
-        .into_iter()
-        .filter(|list| has(list))
-        .map(|list| format!(" -r {list}"));
-        setup.push("test -x .venv/bin/pip || python3 -m venv .venv".into());
-        setup.push(format!(
-            ".venv/bin/pip install --quiet pytest{}",
-            package.into_iter().chain(lists).collect::<String>()
-        ));
-        checks.extend(has_python_tests.then(|| ".venv/bin/python -m pytest".into()));
-    }
-    let by_manifest = [
-        (
-            "Cargo.toml",
-            if read("Cargo.toml").contains("[workspace") { "cargo test --workspace" } else { "cargo test" },
-        ),
-        ("go.mod", "go test ./..."),
-        ("pom.xml", "mvn --batch-mode test"),
-        ("gradlew", "./gradlew test"),
-    ];
-    checks
-        .extend(by_manifest.iter().filter(|(manifest, _)| has(manifest)).map(|(_, check)| check.to_string()));
-
-    let scripts: Vec<_> =
-        ["test.sh", "check.sh", "run_tests.sh", "scripts/test.sh", "scripts/check.sh", "script/test"]
-            .into_iter()
-            .filter(|script| has(script))
-            .collect();
-    if checks.is_empty() {
-        if let Some(target) = ["test", "check"]
-            .iter()
-            .find(|target| read("Makefile").lines().any(|line| line.starts_with(&format!("{target}:"))))
-        {
-            checks.push(format!("make {target}"));
-            protected.push("/Makefile".into());
-        } else if let Some(script) = scripts.first() {
-            checks.push(if which::which(root.join(script)).is_ok() {
-                format!("./{script}")
-            } else {
-                format!("sh {script}")
-            });
-        }
-    }
-    protected.extend(scripts.iter().map(|script| format!("/{script}")));
-    // Workflows run with the forge's secrets, so a first one needs approval too.
-    protected.push("/.github/workflows/".into());
-    let ci = [".ci/", ".circleci/", ".gitlab-ci.yml", ".buildkite/", "Jenkinsfile", "azure-pipelines.yml"];
-    protected.extend(ci.into_iter().filter(|path| has(path)).map(|path| format!("/{path}")));
-    proposal
-}
-
 fn config(Proposal { setup, checks, protected }: &Proposal, target: &str) -> String {
     // A JSON string is a TOML string too.
     let list = |items: &[String]| {
@@ -221,37 +124,9 @@ fn config(Proposal { setup, checks, protected }: &Proposal, target: &str) -> Str
         found => format!("default_providers = {}", list(&found)),
     };
     format!(
-        r#"target_branch = {target}
-max_workers = {workers}
-# For each run of an agent, and for each check.
-timeout_seconds = {timeout}
-# Tried in order, for a card that names no provider.
-{providers}
-# No new run starts once the day's runs have cost this many US dollars.
-# max_cost_per_day = 50.0
-# Gets the event as JSON on stdin when a job merges, fails or needs you.
-# notify = "cat >> ~/bop-events.jsonl"
-
-[gate]
-# Must pass on the merged result before any job lands. They take the place of git hooks, which do not run.
-checks = {checks}
-# A job that changes these paths waits for `bop approve`.
-protected = {protected}
-
-[workspace]
-# Readies a workspace, before each run and each round of checks.
-setup = {setup}
-# Stays in a workspace from one card to the next.
-keep = {keep}
-
-[sandbox]
-enabled = true
-# More folders that agents and checks may write to.
-writable = []
-# Hidden paths and variables that they may see, such as "~/.ssh" or "GH_TOKEN".
-expose = []
-"#,
+        include_str!("init/config.toml.in"),
         target = json!(target),
+        providers = providers,
         workers = defaults.max_workers,
         timeout = defaults.timeout_seconds,
         checks = list(checks),

@@ -291,11 +291,28 @@ fn init_proposes_no_pytest_where_it_would_find_no_test() {
 
 #[test]
 fn init_proposes_to_install_what_a_python_projects_tests_need() {
-    let world = World::new();
-    world.commit("setup.py", "setup(extras_require={'testing': ['freezegun']})\n");
-    world.commit("requirements-test.txt", "responses\n");
-    world.sh("rm -r .cards");
-    assert_has(&world.ok(&["init"]), &["-e '.[dev,test,tests,testing]' -r requirements-test.txt\n"]);
+    let groups = "[dependency-groups]\nTest = []\ndocs = []\n'test; id' = []\n";
+    let poetrys =
+        "[tool.poetry]\nextras.tests = []\ngroup.test.optional = true\ngroup.docs.optional = true\n";
+    for (manifest, other, commands) in [
+        ("", "requirements-test.txt", &["pytest -r requirements-test.txt\n"][..]),
+        ("", "setup.py", &["pytest -e '.[dev,test,tests,testing]'\n"]),
+        ("project.dynamic = ['optional-dependencies']", "a.py", &["pytest -e '.[dev,test,tests,testing]'\n"]),
+        ("\u{feff}[ project ]\r\n# No optional-dependencies.\r\n", "a.py", &["pytest -e .\n"]),
+        ("[dependency-groups", "a.py", &["--quiet pytest\n"]),
+        (groups, "a.py", &["'pip>=25.1'\n", "pytest --group Test\n"]),
+        (groups, "uv.lock", &["uv sync --group Test\n"]),
+        (groups, "poetry.lock", &["poetry install\n"]),
+        ("[project.optional-dependencies]\ntest = []\n", "uv.lock", &["uv sync --extra test\n"]),
+        (poetrys, "a.py", &["poetry install --with test --extras tests\n"]),
+        ("[tool.poetry.dev-dependencies]\nsix = '*'\n", "a.py", &["poetry install\n"]),
+    ] {
+        let world = World::new();
+        world.commit("pyproject.toml", manifest);
+        world.commit(other, "# extras_require\n");
+        world.sh("rm -r .cards");
+        assert_has(&world.ok(&["init"]), commands);
+    }
 }
 
 #[test]

@@ -43,6 +43,7 @@ pub fn world_with_toolchains() -> World {
         "SSL_CERT_",
         "NODE_EXTRA_CA_",
         "PIP_",
+        "REQUESTS_CA_",
         "CARGO_HTTP_",
         "CARGO_REGISTRIES_",
         "HTTPS_PROXY",
@@ -124,6 +125,9 @@ as_both_users!(
     what_init_proposes_builds_a_cargo_project,
     what_init_proposes_builds_an_npm_project,
     what_init_proposes_builds_a_pip_project,
+    what_init_proposes_installs_pips_groups,
+    what_init_proposes_installs_uvs_groups,
+    what_init_proposes_installs_poetrys_groups,
     a_careless_agent_harms_nothing_outside_its_workspace,
     keys_and_tokens_are_hidden_unless_exposed,
     files_that_an_agent_shut_itself_out_of_are_saved,
@@ -187,17 +191,49 @@ fn what_init_proposes_builds_an_npm_project(user: User) {
     builds(user, world, &files, "npm test", "index.js");
 }
 
+const PYTEST: &str = ".venv/bin/python -m pytest";
+const GROUPS: &str = "[dependency-groups]\ntest = [{include-group = 'base'}]\nbase = ['six==1.16.0']\n";
+
+/// A package whose tests need six, which only `tables` name.
+fn python_project(tables: &str) -> World {
+    let world = world_with_toolchains();
+    let project = "[project]\nname = 'app'\nversion = '1'\nrequires-python = '>=3.10'\n";
+    world.commit("pyproject.toml", &format!("{project}{tables}"));
+    world.commit(".gitignore", "__pycache__/\n");
+    world.commit("src/app/__init__.py", "ANSWER = 42\n");
+    world.commit("tests/test_app.py", "import app, six\ndef test_it(): assert app.ANSWER == 42\n");
+    world
+}
+
+fn lock_with(tool: &str, world: &World) {
+    let tools = env::split_paths(&stand_in::path_with(tool)).next().unwrap();
+    symlink(tools.join(tool), world.bin().join(tool)).unwrap();
+    world.sh(&format!("{tool} lock; git add .; git commit -qm lock; rm -r ~/.cache"));
+}
+
 fn what_init_proposes_builds_a_pip_project(user: User) {
-    let files = [
-        (".gitignore", "__pycache__/\n"),
-        (
-            "pyproject.toml",
-            "[project]\nname = 'app'\nversion = '1'\n[project.optional-dependencies]\ntest = ['six==1.16.0']\n",
-        ),
-        ("src/app/__init__.py", "ANSWER = 42\n"),
-        ("tests/test_app.py", "import app, six\ndef test_it(): assert app.ANSWER == 42\n"),
-    ];
-    builds(user, world_with_toolchains(), &files, ".venv/bin/python -m pytest", "src/app/__init__.py");
+    let world = python_project("[project.optional-dependencies]\ntest = ['six==1.16.0']\n");
+    builds(user, world, &[], PYTEST, "src/app/__init__.py");
+}
+
+fn what_init_proposes_installs_pips_groups(user: User) {
+    builds(user, python_project(GROUPS), &[], PYTEST, "src/app/__init__.py");
+}
+
+fn what_init_proposes_installs_uvs_groups(user: User) {
+    let world = python_project(&format!("[tool.uv]\npackage = true\n{GROUPS}"));
+    lock_with("uv", &world);
+    builds(user, world, &[], "uv run --with pytest pytest", "src/app/__init__.py");
+}
+
+fn what_init_proposes_installs_poetrys_groups(user: User) {
+    let mut world =
+        python_project("[tool.poetry.group.test]\noptional = true\ndependencies.six = '1.16.0'\n");
+    lock_with("poetry", &world);
+    // Each of these would have it install somewhere else.
+    world.commit("poetry.toml", "[virtualenvs]\ncreate = false\nin-project = false\n");
+    world.set_env("CONDA_PREFIX", world.sh("python3 -m venv ~/conda; echo ~/conda"));
+    builds(user, world, &[], PYTEST, "src/app/__init__.py");
 }
 
 fn a_careless_agent_harms_nothing_outside_its_workspace(user: User) {
