@@ -52,7 +52,7 @@ struct Standing {
 #[derive(Default)]
 pub struct Progress {
     pub model: Option<String>,
-    /// Set it for a total that comes when stopping would save nothing. Otherwise, [`Self::spent`].
+    /// A figure that comes when stopping would save nothing is put here, and not through [`Self::spent`].
     pub usage: Usage,
     budget: Option<u64>,
     message: String,

@@ -1,4 +1,7 @@
 //! An agent's events as a person reads them: what it said, what it ran, and what failed.
+//!
+//! This does not use the readers that judge a run. They know whose output they read, and see it from its start.
+//! A log may be opened anywhere, and shows what they pass over, such as tools' output and subagents' words.
 
 use bop_core::format::shorten;
 use serde::Serialize;
