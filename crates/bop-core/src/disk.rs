@@ -1,8 +1,8 @@
 //! Files, written in the order that a power cut needs and read within limits.
 
-use std::fs::{File, Permissions, TryLockError};
+use std::fs::{DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{CWD, OFlags, RenameFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use walkdir::WalkDir;
 
 use crate::machine::IS_MAC;
 use crate::process::{self, crash_point};
@@ -19,6 +20,7 @@ pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 
 const SYNCS_AT_ONCE: usize = 16;
+const COPY_LIMIT: Duration = Duration::from_secs(3600);
 
 /// Turns "no such file" into `None`.
 pub fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -52,7 +54,7 @@ pub fn open_agent_file(path: &Path) -> Result<Option<(File, u64)>> {
 }
 
 /// Whether a file was last written at least `age` ago.
-pub fn is_older(file: &std::fs::Metadata, age: std::time::Duration) -> bool {
+pub fn is_older(file: &std::fs::Metadata, age: Duration) -> bool {
     file.modified().is_ok_and(|written| written.elapsed().is_ok_and(|elapsed| elapsed >= age))
 }
 
@@ -114,37 +116,41 @@ pub fn json(value: &impl Serialize) -> Result<String> {
     Ok(serde_json::to_string_pretty(value)? + "\n")
 }
 
-/// Whether a write must survive a power cut.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Durability {
-    Synced,
-    /// For what means nothing after a reboot, such as a heartbeat.
-    Volatile,
+/// Reads a record whose loss costs only time. A power cut can leave it empty, which is as good as none.
+pub fn read_cache<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    read_json(path).unwrap_or_default()
 }
 
-/// Replaces a file whole: a reader sees the old content or the new, never a part.
-pub fn write(path: &Path, content: impl AsRef<[u8]>, durability: Durability) -> Result<()> {
-    write_from(path, content.as_ref(), durability)
+/// Replaces a file whole: a reader sees the old content or the new, never a part, also after a power cut.
+pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    write_aside(path, content.as_ref(), File::sync_data)?;
+    sync(folder_of(path))?;
+    crash_point();
+    Ok(())
 }
 
-pub fn write_from(path: &Path, mut content: impl Read, durability: Durability) -> Result<()> {
+/// As [`write`], for what means nothing after a reboot, such as a heartbeat.
+pub fn write_unsynced(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    copy_unsynced(path, content.as_ref())
+}
+
+pub fn copy_unsynced(path: &Path, content: impl Read) -> Result<()> {
+    write_aside(path, content, |_| Ok(()))?;
+    crash_point();
+    Ok(())
+}
+
+fn write_aside(path: &Path, mut content: impl Read, finish: fn(&File) -> io::Result<()>) -> Result<()> {
     let mut attempt = || -> io::Result<()> {
         let mut builder = tempfile::Builder::new();
         let mut file = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(folder_of(path))?;
         io::copy(&mut content, file.as_file_mut())?;
-        if durability == Durability::Synced {
-            file.as_file().sync_data()?;
-        }
+        finish(file.as_file())?;
         crash_point();
         file.persist(path)?;
         Ok(())
     };
-    attempt().with_context(|| format!("cannot write {}", path.display()))?;
-    if durability == Durability::Synced {
-        sync(folder_of(path))?;
-    }
-    crash_point();
-    Ok(())
+    attempt().with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Opens a log for appending, creating it if need be.
@@ -188,6 +194,12 @@ pub fn make_dir(dir: &Path) -> Result<()> {
     sync(folder_of(dir))
 }
 
+/// Makes a folder that only the user can enter.
+pub fn make_private_dir(dir: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+    made.with_context(|| format!("cannot make {}", dir.display()))
+}
+
 /// Whether the filesystem that holds `path` has next to no room left.
 pub fn is_full(path: &Path) -> bool {
     path.ancestors().find_map(|path| rustix::fs::statvfs(path).ok()).is_some_and(|disk| {
@@ -229,49 +241,37 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// `path` and all below it. No link is followed.
+pub fn walk(path: &Path) -> walkdir::IntoIter {
+    WalkDir::new(path).follow_root_links(false).into_iter()
+}
+
 /// Copies a file, link or folder, sharing blocks with the original where the filesystem can.
 pub fn clone_tree(from: &Path, to: &Path) -> Result<()> {
     let kind = fs_err::symlink_metadata(from)?.file_type();
+    let failure = || format!("cannot copy {} to {}", from.display(), to.display());
     if kind.is_symlink() {
-        return Ok(fs_err::os::unix::fs::symlink(fs_err::read_link(from)?, to)?);
-    }
-    if IS_MAC {
-        clone_on_mac(from, to)?;
+        fs_err::os::unix::fs::symlink(fs_err::read_link(from)?, to)?;
+    } else if IS_MAC {
+        // `clonefile` takes a whole folder, within one volume. Both keep attributes and compression.
+        if reflink_copy::reflink(from, to).is_err() {
+            let mut ditto = process::command("/usr/bin/ditto");
+            process::run(ditto.arg(from).arg(to), COPY_LIMIT).with_context(failure)?;
+        }
     } else if kind.is_dir() {
         fs_err::create_dir_all(to)?;
         for entry in entries(from)? {
             clone_tree(&entry, &to.join(entry.strip_prefix(from)?))?;
         }
     } else {
-        reflink_copy::reflink_or_copy(from, to)
-            .with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
+        reflink_copy::reflink_or_copy(from, to).with_context(failure)?;
     }
-    Ok(())
-}
-
-/// `clonefile` takes a whole folder, within one APFS volume. Like `ditto`, it keeps attributes and compression.
-fn clone_on_mac(from: &Path, to: &Path) -> Result<()> {
-    if reflink_copy::reflink(from, to).is_ok() {
-        return Ok(());
-    }
-    let mut ditto = process::command("/usr/bin/ditto");
-    let copied = process::capture(ditto.arg(from).arg(to), &[], Duration::from_secs(3600))?;
-    let copied = copied.with_context(|| format!("copying {} takes too long", from.display()))?;
-    let complaint = String::from_utf8_lossy(&copied.stderr);
-    ensure!(
-        copied.status.success(),
-        "cannot copy {} to {}: {}",
-        from.display(),
-        to.display(),
-        complaint.trim()
-    );
     Ok(())
 }
 
 /// Syncs a folder and all in it.
 pub fn sync_tree(folder: &Path) -> Result<()> {
-    let all =
-        ignore::WalkBuilder::new(folder).standard_filters(false).build().collect::<Result<Vec<_>, _>>()?;
+    let all = walk(folder).collect::<Result<Vec<_>, _>>()?;
     sync_all(&Vec::from_iter(all.iter().filter(|entry| !entry.path_is_symlink()).map(|entry| entry.path())))
 }
 

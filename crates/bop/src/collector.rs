@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bop_core::board::{Board, journal, lineage};
-use bop_core::disk::{self, Durability, Flock};
+use bop_core::disk::{self, Flock};
 use bop_core::process;
 use serde::de::IgnoredAny;
 
@@ -50,8 +50,7 @@ pub fn send_in_background(board: &Board) {
 
 fn sent_bytes(board: &Board) -> Result<u64> {
     let size = disk::size(&lineage::path(board))?;
-    // A power cut can leave the file empty. Sending events again is the lesser harm.
-    let sent = disk::read_json(&board.state_path(PLACE)).unwrap_or_default();
+    let sent = disk::read_cache(&board.state_path(PLACE));
     Ok(sent.filter(|&sent| sent <= size).unwrap_or(0))
 }
 
@@ -89,7 +88,7 @@ pub fn send(board: &Board) -> Result<Option<usize>> {
                 }
             }
             offset += line.len() as u64;
-            disk::write(&place, offset.to_string(), Durability::Volatile)
+            disk::write_unsynced(&place, offset.to_string())
         })?;
         // Whoever added an event while this process had the turn left the sending to it.
         drop(turn);

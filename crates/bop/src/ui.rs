@@ -1,6 +1,6 @@
 //! Writing to the terminal. Text from cards and agents goes through [`clean`] or [`paint`] on its way there.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anstyle::{AnsiColor, Style};
@@ -26,19 +26,12 @@ pub const CYAN: Style = AnsiColor::Cyan.on_default();
 const MIN_WRAP: usize = 30;
 
 /// The reader of standard output has gone.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("standard output is closed")]
 pub struct Closed;
 
-impl Display for Closed {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("standard output is closed")
-    }
-}
-
 pub fn written(result: io::Result<()>) -> Result<()> {
-    result.map_err(|error| {
-        if error.kind() == ErrorKind::BrokenPipe { anyhow::Error::msg(Closed) } else { error.into() }
-    })
+    result.map_err(|error| if error.kind() == ErrorKind::BrokenPipe { Closed.into() } else { error.into() })
 }
 
 /// `text`, cleaned and in a style.

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::defaults::BLANK_SPEC;
 use super::{Board, State};
-use crate::disk::{self, Durability, Flock, KIB, MIB};
+use crate::disk::{self, Flock, KIB, MIB};
 use crate::format::glyph::Glyph;
 use crate::format::meta::{self, Meta};
 use crate::format::{self, names};
@@ -78,7 +78,7 @@ impl Card {
         let found = Self::read(board, &trusted.dir).filter(|card| card.text != trusted.text);
         let mut card = Locked { card: trusted.clone(), lock };
         if let Some(found) = found {
-            disk::write(&trusted.dir.join("meta.json"), &trusted.text, Durability::Synced)?;
+            disk::write(&trusted.dir.join("meta.json"), &trusted.text)?;
             card.update(|meta| meta.tighten(&found.meta))?;
         }
         Ok(Some(card))
@@ -182,7 +182,7 @@ impl Locked {
         change(&mut meta);
         if meta != self.card.meta {
             let text = meta.rewrite(&self.card.text)?;
-            disk::write(&self.card.dir.join("meta.json"), &text, Durability::Synced)?;
+            disk::write(&self.card.dir.join("meta.json"), &text)?;
             (self.card.meta, self.card.text) = (meta, text);
             // Watchers of the state's folder see no change inside a card, but they see this.
             self.lock.folder().set_modified(SystemTime::now())?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::deal::Template;
 use super::{Board, State};
-use crate::disk::{self, Durability, MIB};
+use crate::disk::{self, MIB};
 use crate::format::names;
 
 macro_rules! shipped {
@@ -59,7 +59,7 @@ impl Board {
             let path = board.dir.join(&name);
             if disk::if_found(fs_err::symlink_metadata(&path))?.is_none() {
                 fs_err::create_dir_all(path.parent().unwrap_or(dir))?;
-                disk::write(&path, text, Durability::Synced)?;
+                disk::write(&path, text)?;
                 written.push(name.into());
             }
         }

@@ -9,7 +9,7 @@ use super::card::{Card, Locked, MAX_RESULT_BYTES};
 use super::deal::Draft;
 use super::journal::{self, Event};
 use super::{Board, State};
-use crate::disk::{self, Durability};
+use crate::disk;
 use crate::format::config::Config;
 use crate::format::meta::{Meta, StageStatus};
 use crate::format::report::Verdict;
@@ -168,7 +168,7 @@ pub fn conclude(
     if let Sequel::Reject { reason, findings } = sequel {
         disk::make_dir(&card.logs())?;
         let text = format!("{reason}\n\n{findings}\n");
-        disk::write(&card.logs().join("findings.md"), text, Durability::Synced)?;
+        disk::write(&card.logs().join("findings.md"), text)?;
     }
     let mut meta = card.meta.clone();
     change(&mut meta);
@@ -261,7 +261,7 @@ pub fn retry(board: &Board, card: &mut Locked) -> Result<()> {
     let rework = card.meta.rework_stage().filter(|_| card.meta.rejected);
     if rework.is_some() {
         disk::make_dir(&card.input())?;
-        disk::write(&card.input().join("findings.md"), findings(card)?, Durability::Synced)?;
+        disk::write(&card.input().join("findings.md"), findings(card)?)?;
     }
     let stage = rework.unwrap_or(card.meta.stage()).to_owned();
     let chain = card.meta.chain().into_iter().map(String::from).collect();

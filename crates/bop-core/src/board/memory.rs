@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::Board;
 use super::card::Card;
-use crate::disk::{self, Durability, KIB};
+use crate::disk::{self, KIB};
 use crate::format::shorten;
 
 const MAX_NOTE_CHARS: usize = 1000;
@@ -28,7 +28,7 @@ pub fn keep(board: &Board, card: &Card) -> Result<()> {
     let dir = board.dir().join("memory");
     disk::make_dir(&dir)?;
     let note = shorten(note.trim(), MAX_NOTE_CHARS) + "\n";
-    disk::write(&dir.join(format!("{AGENT_PREFIX}{}.md", card.id)), note, Durability::Synced)?;
+    disk::write(&dir.join(format!("{AGENT_PREFIX}{}.md", card.id)), note)?;
     let by_agents = notes(board)?.into_iter().filter(|note| note.by_agent);
     by_agents.skip(MAX_AGENT_NOTES).try_for_each(|note| disk::remove(&note.path))
 }

@@ -22,7 +22,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use self::card::Card;
-use crate::disk::{self, Durability, MIB};
+use crate::disk::{self, MIB};
 use crate::format::config::{Config, Providers};
 use crate::format::{self, meta, names};
 
@@ -121,7 +121,7 @@ impl Board {
         let (path, ignore) = (self.state_path(name), self.state_path(".gitignore"));
         fs_err::create_dir_all(path.parent().unwrap_or(&self.dir))?;
         if !ignore.exists() {
-            disk::write(&ignore, "*\n", Durability::Synced)?;
+            disk::write(&ignore, "*\n")?;
         }
         Ok(path)
     }
@@ -259,7 +259,7 @@ impl Board {
     pub fn remember_config(&self) -> Result<()> {
         if disk::size(&self.state_path("config-seen"))? == 0 && disk::size(&self.dir.join("config.toml"))? > 0
         {
-            disk::write(&self.prepare_state("config-seen")?, "config.toml\n", Durability::Synced)?;
+            disk::write(&self.prepare_state("config-seen")?, "config.toml\n")?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Board;
-use crate::disk::{self, Durability, Flock};
+use crate::disk::{self, Flock};
 use crate::{format, process};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +63,7 @@ impl Service {
     pub fn owner(self, board: &Board) -> Result<Option<Owner>> {
         let dir = self.lock_dir(board);
         // A file that cannot be read names no owner.
-        let Ok(Some(owner)) = disk::read_json::<Owner>(&dir.join("owner.json")) else { return Ok(None) };
+        let Some(owner) = disk::read_cache::<Owner>(&dir.join("owner.json")) else { return Ok(None) };
         let alive = if owner.flock {
             Flock::is_held(&dir)?
         } else if owner.host.as_ref().is_some_and(|host| *host != process::host_name()) {
@@ -106,7 +106,7 @@ impl Service {
             host: Some(process::host_name()),
             flock: true,
         };
-        disk::write(&dir.join("owner.json"), disk::json(&owner)?, Durability::Volatile)?;
+        disk::write_unsynced(&dir.join("owner.json"), disk::json(&owner)?)?;
         Ok(ServiceLock { dir, reclaimed, _flock: flock })
     }
 }

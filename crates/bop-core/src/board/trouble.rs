@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::Board;
 use super::card::Card;
-use crate::disk::{self, Durability};
+use crate::disk;
 use crate::format::names;
 
 fn name(id: &str) -> String {
@@ -20,13 +20,13 @@ fn name(id: &str) -> String {
 type Record = (PathBuf, String);
 
 pub fn of(board: &Board, card: &Card) -> Option<String> {
-    let record: Option<Record> = disk::read_json(&board.state_path(&name(&card.id))).unwrap_or_default();
+    let record: Option<Record> = disk::read_cache(&board.state_path(&name(&card.id)));
     record.filter(|(dir, _)| *dir == card.dir).map(|(_, reason)| reason)
 }
 
 pub fn note(board: &Board, card: &Card, reason: &str) -> Result<()> {
     let record = disk::json(&(&card.dir, reason))?;
-    disk::write(&board.prepare_state(&name(&card.id))?, record, Durability::Volatile)
+    disk::write_unsynced(&board.prepare_state(&name(&card.id))?, record)
 }
 
 pub fn clear(board: &Board, id: &str) -> Result<()> {

@@ -12,10 +12,10 @@ use super::prompt;
 use super::providers::Adapter;
 use super::settle::{self, Ending};
 use crate::board::card::Card;
-use crate::disk::{self, Durability, KIB, MIB};
+use crate::disk::{self, KIB, MIB};
 use crate::factory::Factory;
 use crate::format::meta::Outcome;
-use crate::format::shorten;
+use crate::format::{shorten, text};
 use crate::machine::Machine;
 use crate::process;
 use crate::repo::git::Oid;
@@ -124,7 +124,7 @@ impl Attempt<'_> {
             Some(result) => ending.summary = Some(shorten(result.trim(), 1500)),
             None => {
                 let end = disk::read_tail(&stdout, from.0, STDOUT_RESULT_BYTES)?.unwrap_or_default();
-                disk::write(&card.output().join("result.md"), end, Durability::Volatile)?;
+                disk::write_unsynced(&card.output().join("result.md"), end)?;
             }
         }
         Ok(ending)
@@ -214,9 +214,5 @@ fn timed_out(seconds: u64) -> String {
 /// `: ` and the last thing that a log says after `from`, or nothing.
 fn last_line(log: &Path, from: u64) -> Result<String> {
     let end = disk::read_tail(log, from, 4 * KIB)?.unwrap_or_default();
-    Ok(end
-        .lines()
-        .map(str::trim)
-        .rfind(|line| !line.is_empty())
-        .map_or(String::new(), |line| format!(": {}", shorten(line, 200))))
+    Ok(text::last_line(&end).map_or(String::new(), |line| format!(": {line}")))
 }

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::board::card::Card;
-use crate::disk::{self, Durability, Flock};
+use crate::disk::{self, Flock};
 use crate::{format, process};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -42,12 +42,12 @@ impl Lease {
 
     /// A lease that cannot be read is no lease.
     pub fn of(card: &Card) -> Option<Self> {
-        disk::read_json(&card.logs().join("lease.json")).unwrap_or_default()
+        disk::read_cache(&card.logs().join("lease.json"))
     }
 
     pub fn beat(&mut self, card: &Card) -> Result<()> {
         self.heartbeat_at = format::now();
-        disk::write(&card.logs().join("lease.json"), disk::json(self)?, Durability::Volatile)
+        disk::write_unsynced(&card.logs().join("lease.json"), disk::json(self)?)
     }
 
     pub fn is_here(&self) -> bool {

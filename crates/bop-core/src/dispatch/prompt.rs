@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::attempt::Route;
 use crate::board::card::{Card, MAX_RESULT_BYTES, MAX_SPEC_BYTES};
 use crate::board::{backlog, memory};
-use crate::disk::{self, Durability, KIB};
+use crate::disk::{self, KIB};
 use crate::factory::Factory;
 use crate::repo::git::Git;
 
@@ -32,7 +32,7 @@ pub fn write(
         let range = format!("{}...{}", route.target_tip, route.start);
         git.run(&["diff", "--no-ext-diff", "--no-textconv", "--no-color", &file, &range, "--"])?;
     }
-    disk::write(&card.logs().join(FILE), render(factory, card, provider, output)?, Durability::Volatile)
+    disk::write_unsynced(&card.logs().join(FILE), render(factory, card, provider, output)?)
 }
 
 fn render(factory: &Factory, card: &Card, provider: &str, output: &Path) -> Result<String> {

@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::board::Board;
-use crate::disk::{self, Durability, Flock};
+use crate::disk::{self, Flock};
 use crate::factory::Factory;
 use crate::format::config::Executor;
 use crate::format::meta::Meta;
@@ -163,7 +163,7 @@ impl Rests {
 
     pub fn read(board: &Board) -> Self {
         // Losing them costs one more try of each provider, which is no reason to stop the board.
-        disk::read_json(&board.state_path(Self::FILE)).unwrap_or_default().unwrap_or_default()
+        disk::read_cache(&board.state_path(Self::FILE)).unwrap_or_default()
     }
 
     pub fn change<T>(board: &Board, change: impl FnOnce(&mut Self) -> T) -> Result<T> {
@@ -173,7 +173,7 @@ impl Rests {
         let before = disk::json(&rests)?;
         let result = change(&mut rests);
         if disk::json(&rests)? != before {
-            disk::write(&path, disk::json(&rests)?, Durability::Synced)?;
+            disk::write(&path, disk::json(&rests)?)?;
         }
         Ok(result)
     }

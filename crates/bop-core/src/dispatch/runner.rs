@@ -20,7 +20,7 @@ use super::settle::{self, Ending, note};
 use crate::board::State;
 use crate::board::card::Card;
 use crate::board::journal::Event;
-use crate::disk::{self, Durability, Flock};
+use crate::disk::{self, Flock};
 use crate::factory::Factory;
 use crate::format::config::Executor;
 use crate::format::meta::{IMPLEMENT_STAGE, Outcome, Run, StageStatus};
@@ -101,7 +101,7 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     factory.repo.refresh()?;
     let (id, created, branch) = (card.id.clone(), card.created(), choose_branch(git, &card)?);
     lease.beat(&card)?;
-    disk::write(&card.logs().join("pid"), format!("{}\n", lease.pid), Durability::Volatile)?;
+    disk::write_unsynced(&card.logs().join("pid"), format!("{}\n", lease.pid))?;
     card.move_to(&factory.board, State::Running)?;
     card.update(|meta| {
         (meta.id, meta.created, meta.worktree_branch) = (Some(id), Some(created), Some(branch));

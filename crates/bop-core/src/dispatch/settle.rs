@@ -1,8 +1,7 @@
 //! The end of a run: what it leads to, and how a card leaves `running/`, with or without its runner.
 
 use std::io::Write;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -14,7 +13,7 @@ use crate::board::card::{Card, Locked};
 use crate::board::job::{self, Sequel};
 use crate::board::journal::Event;
 use crate::board::{Board, State, backlog, trouble};
-use crate::disk::{self, Durability, Flock, MIB};
+use crate::disk::{self, Flock, MIB};
 use crate::factory::Factory;
 use crate::format::meta::{self, IMPLEMENT_STAGE, Meta, Outcome, StageStatus};
 use crate::format::report::Report;
@@ -286,17 +285,13 @@ fn stop_run(card: &Card) -> Result<()> {
     if !card.logs().is_dir() {
         fs_err::create_dir(card.logs())?;
     }
-    disk::write(&card.logs().join(KILL_FILE), "", Durability::Synced)?;
+    disk::write(&card.logs().join(KILL_FILE), "")?;
     if let Some(lease) =
         Lease::of(card).filter(|lease| lease.is_here() && process::is_alive(lease.pid, lease.pid_start_time))
     {
         process::terminate(lease.pid)?;
     }
-    let asked = Instant::now();
-    while Flock::is_held(&card.logs())? && asked.elapsed() < STOP_PATIENCE {
-        thread::sleep(Duration::from_millis(10));
-    }
-    Ok(())
+    process::wait_until(STOP_PATIENCE, || Ok(!Flock::is_held(&card.logs())?)).map(drop)
 }
 
 /// Gives a job another go: a failed one runs again, and one that the gate holds is looked at again.

@@ -14,6 +14,8 @@ use jiff::civil::Date;
 use jiff::tz::{Offset, TimeZone};
 use jiff::{SignedDuration, Timestamp, Unit};
 
+pub use self::text::{shorten, some_of};
+
 /// The newest version of the format that this bop reads, and the one that it writes.
 pub const VERSION: u64 = 1;
 
@@ -54,26 +56,4 @@ pub fn today() -> Date {
 pub fn local_time(moment: Timestamp) -> String {
     let zoned = moment.to_zoned_datetime(TimeZone::system());
     zoned.strftime(if zoned.date() == today() { "%H:%M:%S %Z" } else { "%Y-%m-%d %H:%M %Z" }).to_string()
-}
-
-/// Up to five items in a row, and how many more there are.
-pub fn some_of<T: std::fmt::Display>(items: &[T]) -> String {
-    let shown = items.iter().take(5).map(T::to_string).collect::<Vec<_>>().join(", ");
-    match items.len().saturating_sub(5) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
-}
-
-/// The start of `text`, cut at a word to at most `limit` characters.
-pub fn shorten(text: &str, limit: usize) -> String {
-    match text.char_indices().nth(limit) {
-        None => text.to_owned(),
-        Some(_) => {
-            let start: String = text.chars().take(limit - 1).collect();
-            let words =
-                start.rsplit_once(' ').map(|(words, _)| words).filter(|words| words.len() > start.len() / 2);
-            format!("{}…", words.unwrap_or(&start).trim_end())
-        }
-    }
 }

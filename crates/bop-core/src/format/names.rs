@@ -67,13 +67,8 @@ pub fn digest_of(path: &Path) -> String {
 
 /// The rules of `git check-ref-format --branch`.
 pub fn is_branch(name: &str) -> bool {
-    let good_part = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
-    name.split('/').all(good_part)
-        && !name.contains(|c: char| c.is_ascii_control() || " ~^:?*[\\".contains(c))
-        && !["..", "@{"].iter().any(|bad| name.contains(bad))
-        && !name.ends_with('.')
-        && !name.starts_with('-')
-        && !["HEAD", "@"].contains(&name)
+    let is_ref = gix_validate::reference::branch_name(format!("refs/heads/{name}").as_str().into()).is_ok();
+    is_ref && !name.starts_with('-') && name != "@"
 }
 
 /// `job/<id>`, or a name of its own for an id that git would refuse.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::board::card::Card;
 use crate::board::journal::Event;
 use crate::board::{Board, State, job, memory};
-use crate::disk::{self, Durability, Flock};
+use crate::disk::{self, Flock};
 use crate::factory::{Factory, Log};
 use crate::format::meta::Run;
 use crate::repo::checkout::{self, Advance};
@@ -57,7 +57,7 @@ impl Landing {
         changes: &[Change],
         log: &dyn Log,
     ) -> Result<Advance> {
-        disk::write(&plan_path(&factory.board), disk::json(self)?, Durability::Synced)?;
+        disk::write(&plan_path(&factory.board), disk::json(self)?)?;
         let advance = checkout::advance(&factory.repo, git, self.old.as_deref(), &self.new, changes)?;
         if matches!(advance, Advance::Done) {
             finish(factory, git, &self.jobs, log)?;

@@ -11,18 +11,18 @@
 //! After a crash, [`recover`] finishes step 4 if step 3 happened.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
 use super::git::{self, Change, Git, branch_ref};
 use super::{Repo, jj};
-use crate::disk::{self, Durability, KIB, MIB};
+use crate::disk::{self, KIB, MIB};
 use crate::format::some_of;
-use crate::process::crash_point;
+use crate::process::{self, crash_point};
 
 const LOCK_TEXT: &str =
     "bop is landing commits here. If it was stopped, `bop merge-gate --once` finishes and unlocks.\n";
@@ -82,11 +82,8 @@ impl Survey {
         for checkout in all(repo)? {
             survey.busy = survey.busy.or(checkout.busy(&repo.target)?);
             if checkout.branch.as_ref() == Some(&repo.target) {
-                let locked = Instant::now();
-                while checkout.lock_path().exists() && locked.elapsed() < LOCK_PATIENCE {
-                    thread::sleep(Duration::from_millis(10));
-                }
-                survey.busy = survey.busy.or(checkout.lock_path().exists().then(|| checkout.locked()));
+                let is_free = process::wait_until(LOCK_PATIENCE, || Ok(!checkout.lock_path().exists()))?;
+                survey.busy = survey.busy.or((!is_free).then(|| checkout.locked()));
                 survey.changed.push((checkout.root.clone(), changed_files(&checkout.git())?));
             }
         }
@@ -138,16 +135,11 @@ pub(super) fn in_the_way(root: &Path, changed: &[PathBuf], changes: &[Change]) -
         {
             files.extend((!removed.contains(file)).then(|| file.to_owned()));
         } else {
-            let all_below =
-                ignore::WalkBuilder::new(root.join(&change.path)).standard_filters(false).build().flatten();
-            let present = all_below.filter(|entry| entry.file_type().is_some_and(|kind| !kind.is_dir()));
-            let mut present =
-                present.filter_map(|entry| Some(entry.path().strip_prefix(root).ok()?.to_owned()));
-            // The walk would follow a link, or miss one that leads nowhere.
-            let link = root.join(&change.path).is_symlink().then(|| change.path.clone());
-            files.extend(link.or_else(|| {
-                present.find(|file| !removed.contains(&**file) && !is_same_file(root, file, &removed))
-            }));
+            let below =
+                disk::walk(&root.join(&change.path)).flatten().filter(|entry| !entry.file_type().is_dir());
+            let mut below = below.filter_map(|entry| Some(entry.path().strip_prefix(root).ok()?.to_owned()));
+            files
+                .extend(below.find(|file| !removed.contains(&**file) && !is_same_file(root, file, &removed)));
         }
     }
     files.dedup();
@@ -209,15 +201,12 @@ impl Checkout {
     /// Takes the index lock, unless the user holds it, and makes the copy of the index to work on.
     fn lock(&self) -> Result<Option<Git>> {
         let label = self.git_dir.join("index.lock.bop");
-        disk::write(&label, LOCK_TEXT, Durability::Synced)?;
-        let began = Instant::now();
-        let locked = loop {
-            match fs_err::hard_link(&label, self.lock_path()) {
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
-                Err(_) if began.elapsed() < LOCK_PATIENCE => thread::sleep(Duration::from_millis(10)),
-                linked => break linked.is_ok(),
-            }
-        };
+        disk::write(&label, LOCK_TEXT)?;
+        let locked =
+            process::wait_until(LOCK_PATIENCE, || match fs_err::hard_link(&label, self.lock_path()) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
+                linked => Ok(linked.is_ok()),
+            })?;
         disk::remove(&label)?;
         crash_point();
         locked.then(|| self.copy_index()).transpose()
@@ -278,16 +267,12 @@ impl Checkout {
                 file.is_file().then(|| fs_err::read(&file)).transpose()?
             };
             let version = |oid: &Option<String>| {
-                let path = [b"--path=", change.path.as_os_str().as_encoded_bytes()].concat();
-                let args = |oid| {
-                    [
-                        Path::new("cat-file").into(),
-                        Path::new("--filters").into(),
-                        git::path(&path),
-                        PathBuf::from(oid),
-                    ]
+                let mut path = OsString::from("--path=");
+                path.push(&change.path);
+                let read = |oid: &str| {
+                    git.feed(&["cat-file".as_ref(), "--filters".as_ref(), &*path, oid.as_ref()], &[])
                 };
-                oid.as_ref().map(|oid| git.feed(&args(oid), &[])).transpose()
+                oid.as_deref().map(read).transpose()
             };
             let (before, after) = (version(&change.old)?, version(&change.new)?);
             // A file that was cut short is the start of its new version. Anything else is the user's edit.

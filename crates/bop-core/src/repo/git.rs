@@ -1,7 +1,7 @@
 //! The one place that starts git.
 
 use std::cell::{Cell, OnceCell};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use std::process::{Command, Output, Stdio};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::objects::Objects;
 use crate::process;
@@ -18,7 +18,7 @@ use crate::process;
 pub const MIN_VERSION: (u32, u32) = (2, 38);
 
 /// Long enough for a first checkout of a large repository.
-const TIME_LIMIT: Duration = Duration::from_secs(600);
+pub(super) const TIME_LIMIT: Duration = Duration::from_secs(600);
 /// A signer that takes longer is waiting for a passphrase or a touch that nobody will give.
 const SIGNING_LIMIT: Duration = Duration::from_secs(20);
 
@@ -131,26 +131,17 @@ impl Git {
 
     /// Runs git to its end, whatever its status.
     pub fn attempt<S: AsRef<OsStr>>(&self, args: &[S], input: &[u8]) -> Result<Output> {
-        let mut git = self.command(args);
-        Self::finish(args[0].as_ref(), git.stdin(Stdio::piped()).stdout(Stdio::piped()), input)
-    }
-
-    fn finish(name: impl AsRef<OsStr>, git: &mut Command, input: &[u8]) -> Result<Output> {
-        let output = process::collect(process::spawn(git.stderr(Stdio::piped()))?, input, TIME_LIMIT)?;
-        process::crash_point();
-        output.with_context(|| {
-            format!("git {} took more than {} s", name.as_ref().display(), TIME_LIMIT.as_secs())
-        })
+        finish(self.command(args).stdin(Stdio::piped()).stdout(Stdio::piped()), input)
     }
 
     /// Runs git with `input`, and returns what it printed.
     pub fn feed<S: AsRef<OsStr>>(&self, args: &[S], input: &[u8]) -> Result<Vec<u8>> {
-        succeeded(args[0].as_ref(), self.attempt(args, input)?)
+        succeeded(&args[0], self.attempt(args, input)?)
     }
 
     /// Runs git, and returns what it printed without the last newline.
     pub fn run<S: AsRef<OsStr>>(&self, args: &[S]) -> Result<String> {
-        Ok(String::from_utf8_lossy(&self.feed(args, &[])?).trim_end_matches('\n').to_owned())
+        self.feed(args, &[]).map(process::as_text)
     }
 
     /// Runs a command that prints paths, each ended by a NUL.
@@ -181,12 +172,9 @@ impl Git {
         let wanted = format!("{revision}^{{object}}");
         let mut git = self.command(&["rev-parse", "--verify", "--quiet", "--end-of-options", &wanted]);
         // A partial clone would otherwise wait on the network.
-        let output =
-            Self::finish("rev-parse", git.env("GIT_NO_LAZY_FETCH", "1").stdout(Stdio::piped()), &[])?;
-        if output.status.code() == Some(1) {
-            return Ok(None);
-        }
-        Ok(Some(String::from_utf8(succeeded("rev-parse".as_ref(), output)?)?.trim_end().to_owned()))
+        let output = finish(git.env("GIT_NO_LAZY_FETCH", "1").stdout(Stdio::piped()), &[])?;
+        let is_there = output.status.code() != Some(1);
+        is_there.then(|| succeeded("rev-parse", output).map(process::as_text)).transpose()
     }
 
     pub fn branch(&self, name: &str) -> Result<Option<Oid>> {
@@ -225,7 +213,7 @@ impl Git {
 
     fn merge_base(&self, args: &[&str]) -> Result<bool> {
         let output = self.attempt(&[&["merge-base"], args].concat(), &[])?;
-        Ok(output.status.code() != Some(1) && succeeded("merge-base".as_ref(), output).map(|_| true)?)
+        Ok(output.status.code() != Some(1) && succeeded("merge-base", output).map(|_| true)?)
     }
 
     /// Merges two commits without touching a working tree.
@@ -239,7 +227,7 @@ impl Git {
         )?;
         // Status 1 is also how it refuses a bad argument, but then it prints no tree.
         let conflicted = output.status.code() == Some(1) && !output.stdout.is_empty();
-        let printed = if conflicted { output.stdout } else { succeeded("merge-tree".as_ref(), output)? };
+        let printed = if conflicted { output.stdout } else { succeeded("merge-tree", output)? };
         let mut fields = fields(&printed).map(|field| String::from_utf8_lossy(field).into_owned());
         let tree = fields.next().context("git merge-tree printed no tree")?;
         Ok(if conflicted { Merge::Conflicted(tree, fields.collect()) } else { Merge::Clean(tree) })
@@ -251,11 +239,8 @@ impl Git {
         }
         let mut args = vec!["commit-tree", "--gpg-sign"];
         args.extend(parents.iter().flat_map(|&parent| ["-p", parent]).chain([tree]));
-        let output = process::capture(&mut self.command(&args), message.as_bytes(), SIGNING_LIMIT)?;
-        let printed =
-            output.with_context(|| format!("git gave no answer within {} s", SIGNING_LIMIT.as_secs()));
-        let printed = printed.and_then(|output| succeeded("commit-tree".as_ref(), output));
-        Ok(String::from_utf8(printed.context("signing the commit failed")?)?.trim_end().to_owned())
+        let signed = process::capture(&mut self.command(&args), message.as_bytes(), SIGNING_LIMIT);
+        signed.and_then(process::printed).map(process::as_text).context("signing the commit failed")
     }
 
     /// The lines of a commit that git would make now, which name its author and its committer with the time.
@@ -289,18 +274,13 @@ impl Git {
     pub fn pack(&self, revisions: &str, to: File) -> Result<()> {
         let mut pack =
             self.command(&["pack-objects", "--revs", "--stdout", "--window=0", "--delta-base-offset", "-q"]);
-        let output =
-            Self::finish("pack-objects", pack.stdin(Stdio::piped()).stdout(to), revisions.as_bytes())?;
-        succeeded("pack-objects".as_ref(), output).map(drop)
+        succeeded("pack-objects", finish(pack.stdin(Stdio::piped()).stdout(to), revisions.as_bytes())?)
+            .map(drop)
     }
 
     /// Runs a command that reads a pack.
     pub fn read_pack(&self, args: &[&str], pack: File) -> Result<()> {
-        succeeded(
-            args[0].as_ref(),
-            Self::finish(args[0], self.command(args).stdin(pack).stdout(Stdio::null()), &[])?,
-        )
-        .map(drop)
+        succeeded(args[0], finish(self.command(args).stdin(pack).stdout(Stdio::null()), &[])?).map(drop)
     }
 }
 
@@ -317,14 +297,15 @@ pub fn fields(printed: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 pub fn path(bytes: &[u8]) -> PathBuf {
-    OsString::from(OsStr::from_bytes(bytes)).into()
+    OsStr::from_bytes(bytes).into()
 }
 
-fn succeeded(command: &OsStr, output: Output) -> Result<Vec<u8>> {
-    let said = String::from_utf8_lossy(&output.stderr);
-    let said =
-        said.lines().map(str::trim).filter(|line| !line.is_empty()).take(6).collect::<Vec<_>>().join("; ");
-    let said = if said.is_empty() { process::describe(output.status) } else { said };
-    ensure!(output.status.success(), "git {}: {said}", command.display());
-    Ok(output.stdout)
+fn finish(git: &mut Command, input: &[u8]) -> Result<Output> {
+    let output = process::collect(git, input, TIME_LIMIT)?;
+    process::crash_point();
+    Ok(output)
+}
+
+fn succeeded(command: impl AsRef<OsStr>, output: Output) -> Result<Vec<u8>> {
+    process::printed(output).with_context(|| format!("git {}", command.as_ref().display()))
 }

@@ -1,26 +1,17 @@
 //! Jujutsu. bop works on the git repository that backs it, and has `jj` exchange refs with that.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::git::Change;
+use super::git::{Change, TIME_LIMIT};
 use crate::process;
 
 fn jj(root: &Path, args: &[&str]) -> Result<String> {
     let mut command = process::command("jj");
     command.current_dir(root).args(["--no-pager", "--color=never"]).args(args);
-    let output = process::capture(&mut command, &[], Duration::from_secs(600))
-        .context("this is a Jujutsu repository")?;
-    let output = output.with_context(|| format!("jj {} took too long", args.join(" ")))?;
-    ensure!(
-        output.status.success(),
-        "jj {}: {}",
-        args.join(" "),
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
-    Ok(String::from_utf8_lossy(&output.stdout).trim_end_matches('\n').to_owned())
+    let output = process::capture(&mut command, &[], TIME_LIMIT).context("this is a Jujutsu repository")?;
+    process::printed(output).map(process::as_text).with_context(|| format!("jj {}", args.join(" ")))
 }
 
 /// Runs jj without recording or changing the user's files.

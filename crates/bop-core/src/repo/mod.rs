@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use self::git::{Git, Oid};
 use crate::board::Board;
-use crate::disk::{self, Durability};
+use crate::disk;
 use crate::format::config::Config;
 
 /// The trailer that ties a commit on the target to its job.
@@ -70,7 +70,7 @@ impl Location {
             return Self::find(&root);
         }
         let Ok(here) = Self::find(&env::current_dir()?) else { return around };
-        disk::write(&board.prepare_state("repository.json")?, disk::json(&here.root)?, Durability::Synced)?;
+        disk::write(&board.prepare_state("repository.json")?, disk::json(&here.root)?)?;
         Ok(here)
     }
 
@@ -132,7 +132,7 @@ impl Repo {
         repo.refresh()?;
         repo.tip(&repo.git())?;
         if first_use {
-            disk::write(&board.prepare_state("target.json")?, disk::json(&repo.target)?, Durability::Synced)?;
+            disk::write(&board.prepare_state("target.json")?, disk::json(&repo.target)?)?;
         }
         Ok(repo)
     }

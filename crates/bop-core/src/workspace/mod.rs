@@ -32,7 +32,7 @@ use self::mirror::Mirror;
 pub use self::save::SAVED_REFS;
 pub(crate) use self::save::set_aside;
 use crate::board::Board;
-use crate::disk::{self, Durability, Flock};
+use crate::disk::{self, Flock};
 use crate::factory::Factory;
 use crate::format::names;
 use crate::machine::Machine;
@@ -139,14 +139,12 @@ impl Pool {
         let tags =
             repo.git().feed(&["for-each-ref", "--format=%(objectname) %(refname)", "refs/tags"], &[])?;
         self.make_dir()?;
-        disk::write(&self.dir.join("tags"), tags, Durability::Volatile)
+        disk::write_unsynced(&self.dir.join("tags"), tags)
     }
 
     /// Workspaces hold copies of the user's code and secrets, so they are the user's alone.
     pub fn make_dir(&self) -> Result<()> {
-        use std::os::unix::fs::DirBuilderExt;
-        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.dir);
-        made.with_context(|| format!("cannot make {} for workspaces; set XDG_CACHE_HOME", self.dir.display()))
+        disk::make_private_dir(&self.dir).map_err(|error| anyhow::anyhow!("{error:#}; set XDG_CACHE_HOME"))
     }
 
     fn try_take<'a>(&self, factory: &'a Factory, git: &Git, slot: usize) -> Result<Option<Workspace<'a>>> {
@@ -205,9 +203,9 @@ impl<'a> Workspace<'a> {
             if let Some(workspace) =
                 pool.try_take(factory, git, slot)?.filter(|_| !pool.claim_path(slot).exists())
             {
-                workspace.write_claim(
-                    &Claim { job: job.into(), run_id: run_id.into(), work: None },
-                    Durability::Volatile,
+                disk::write_unsynced(
+                    &pool.claim_path(slot),
+                    disk::json(&Claim { job: job.into(), run_id: run_id.into(), work: None })?,
                 )?;
                 return Ok(workspace);
             }
@@ -259,10 +257,6 @@ impl<'a> Workspace<'a> {
         Ok(notes)
     }
 
-    fn write_claim(&self, claim: &Claim, durability: Durability) -> Result<()> {
-        disk::write(&self.factory.pool.claim_path(self.slot), disk::json(claim)?, durability)
-    }
-
     fn mirror(&self) -> Mirror {
         Mirror::new(
             &self.factory.repo,
@@ -304,7 +298,10 @@ impl<'a> Workspace<'a> {
     pub fn begin(&mut self, job: &str, run_id: &str, to: Destination) -> Result<()> {
         let work =
             Some(Work { boot: process::boot_time(), to, contents: std::mem::take(&mut self.contents) });
-        self.write_claim(&Claim { job: job.into(), run_id: run_id.into(), work }, Durability::Synced)
+        disk::write(
+            &self.factory.pool.claim_path(self.slot),
+            disk::json(&Claim { job: job.into(), run_id: run_id.into(), work })?,
+        )
     }
 
     /// Commits what the agent left, if it was started, and frees the slot. Its processes must be gone.

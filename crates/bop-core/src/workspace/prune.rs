@@ -67,9 +67,7 @@ pub fn slot(factory: &Factory, (slot, dir): &(usize, PathBuf), age: Duration, dr
 
 /// What cannot be looked at is not counted.
 fn disk_usage(path: &Path) -> u64 {
-    let Ok(found) = path.symlink_metadata() else { return 0 };
-    let inside = if found.is_dir() { disk::entries(path).unwrap_or_default() } else { Vec::new() };
-    found.blocks() * 512 + inside.iter().map(|inner| disk_usage(inner)).sum::<u64>()
+    disk::walk(path).flatten().flat_map(|entry| entry.metadata()).map(|file| file.blocks() * 512).sum()
 }
 
 /// The names of the repository's branches, so that git need not be asked about each card's.

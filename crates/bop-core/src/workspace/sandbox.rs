@@ -99,6 +99,7 @@ const BUBBLEWRAP_ARGS: [&str; 12] = [
     "--die-with-parent",
 ];
 const SANDBOX_EXEC: &str = "/usr/bin/sandbox-exec";
+const PROBE_LIMIT: Duration = Duration::from_secs(30);
 
 impl Confinement {
     /// Tries it for real, as being installed does not mean being allowed.
@@ -118,16 +119,12 @@ impl Confinement {
                 "bubblewrap is not installed; install it (`apt install bubblewrap`)".into(),
             );
         }
-        let refusal =
-            match process::capture(command.args(["/bin/sh", "-c", ":"]), &[], Duration::from_secs(30)) {
-                Ok(Some(output)) if output.status.success() => return confinement,
-                Ok(Some(output)) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-                Ok(None) => "it hangs".into(),
-                Err(error) => format!("{error:#}"),
-            };
-        Self::Missing(format!(
-            "the sandbox does not work here ({refusal}); allow it unprivileged user namespaces"
-        ))
+        match process::run(command.args(["/bin/sh", "-c", ":"]), PROBE_LIMIT) {
+            Ok(_) => confinement,
+            Err(refusal) => Self::Missing(format!(
+                "the sandbox does not work here ({refusal:#}); allow it unprivileged user namespaces"
+            )),
+        }
     }
 
     pub fn is_on(&self) -> bool {

@@ -15,7 +15,7 @@ use gix_index::entry::{Mode, Stat};
 use gix_index::hash::Kind;
 use ignore::gitignore::GitignoreBuilder;
 
-use crate::disk::{self, Durability};
+use crate::disk;
 use crate::repo::git::{self, Oid};
 
 /// Paths from the top of the checkout.
@@ -138,7 +138,7 @@ pub fn backdate(tree: &Path, index_path: &Path, commit: &str) -> Result<()> {
     index
         .write_to(&mut bytes, Default::default())
         .map_err(|error| anyhow!("cannot write an index: {error}"))?;
-    disk::write(index_path, bytes, Durability::Volatile)
+    disk::write_unsynced(index_path, bytes)
 }
 
 /// Removes the links and pipes below a folder, so that reading it neither leads elsewhere nor blocks.

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::Result;
-use bop_core::disk::{self, Durability};
+use bop_core::disk;
 use bop_core::format::meta::IMPLEMENT_STAGE;
 
 use super::cli::{Cli, Reader};
@@ -44,7 +44,7 @@ fn arguments(task: &Task, command: &mut Command) -> Result<()> {
     // Its map is all that it sees of the repository. The map's cache cannot be moved, and must not land.
     let cache = task.workdir.join(".aider.tags.cache.v4");
     fs_err::create_dir_all(&cache)?;
-    disk::write(&cache.join(".gitignore"), "*\n", Durability::Volatile)
+    disk::write_unsynced(&cache.join(".gitignore"), "*\n")
 }
 
 /// A reply is printed whole and followed by its token count. So what looks like an error counts only

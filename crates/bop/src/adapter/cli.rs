@@ -110,7 +110,7 @@ impl Cli {
         let answer =
             process::capture(process::command(program).args(login).envs(environment), &[], LOGIN_PATIENCE)?;
         anyhow::ensure!(
-            answer.is_some_and(|answer| answer.status.success()),
+            answer.status.success(),
             "`{name} {}` finds no login; start `{name}` and log in, unless it gets its key another way",
             login.join(" ")
         );

@@ -6,7 +6,7 @@ use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bop_core::disk::{self, Durability, MIB};
+use bop_core::disk::{self, MIB};
 use bop_core::format::meta::IMPLEMENT_STAGE;
 use bop_core::format::report::{EXIT_LIMITED, REVIEW_STAGE, Report, Verdict};
 use bop_core::process::{self, StopSignal};
@@ -113,7 +113,7 @@ impl Task {
 
     /// Writes down what the run has used so far, in case this process is killed.
     pub fn save_usage(&self) -> Result<()> {
-        self.save(&self.report(), Durability::Volatile)
+        self.save(&self.report(), disk::write_unsynced)
     }
 
     /// Writes the result and the report, and gives the exit code.
@@ -133,7 +133,7 @@ impl Task {
             report.needs_user = trouble.kind.needs_user().then_some(true);
             code = if trouble.kind == Kind::Failed { ExitCode::FAILURE } else { EXIT_LIMITED.into() };
         }
-        self.save(&report, Durability::Synced)?;
+        self.save(&report, disk::write)?;
         Ok(code)
     }
 
@@ -145,7 +145,7 @@ impl Task {
         if let Some(path) = self.output.as_ref().map(|output| output.join("result.md")) {
             match disk::read_tail(&path, 0, MIB)?.filter(|own| !own.trim().is_empty()) {
                 None if message.is_empty() => {}
-                None => disk::write(&path, format!("{message}\n"), Durability::Synced)?,
+                None => disk::write(&path, format!("{message}\n"))?,
                 // The last verdict counts, and where the two disagree the fail must be the last.
                 Some(own) => match (Verdict::of(&own), verdict) {
                     (None, Some(_)) | (Some(Verdict::Pass), Some(Verdict::Fail)) if is_review => {
@@ -173,9 +173,9 @@ impl Task {
         }
     }
 
-    fn save(&self, report: &Report, durability: Durability) -> Result<()> {
+    fn save(&self, report: &Report, write: fn(&Path, String) -> Result<()>) -> Result<()> {
         let Some(output) = &self.output else { return Ok(()) };
-        disk::write(&output.join("run.json"), disk::json(report)?, durability)
+        write(&output.join("run.json"), disk::json(report)?)
     }
 }
 

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bop_core::board::{self, Board, State, backlog, job};
 use bop_core::process;
 use bop_core::repo::git::LOCATION_VARIABLES;
@@ -40,12 +40,7 @@ impl Args {
         let command = |program: &Path| in_scratch(scratch.path(), &root, program);
         let shell = |line: &str| -> Result<String> {
             let output = command("/bin/sh".as_ref()).args(["-c", line]).output()?;
-            ensure!(
-                output.status.success(),
-                "`{line}` failed: {}",
-                String::from_utf8_lossy(&output.stderr).trim()
-            );
-            Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
+            process::printed(output).map(process::as_text).with_context(|| format!("`{line}` failed"))
         };
         let show = |line: &str| {
             shell(line).and_then(|output| {

@@ -1,10 +1,10 @@
 use std::collections::BTreeSet;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bop_core::board::Board;
 use bop_core::dispatch::providers::Rests;
+use bop_core::process;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -96,12 +96,9 @@ fn start(app: &App, board: &Board) -> Result<()> {
         let reports = installation.reports(board)?;
         Ok(reports.iter().all(|report| matches!(report.state, Condition::Running | Condition::Waiting)))
     };
-    let began = Instant::now();
-    while !is_up()? && began.elapsed() < START_PATIENCE {
-        thread::sleep(Duration::from_millis(50));
-    }
+    let is_up = process::wait_until(START_PATIENCE, is_up)?;
     show(app, board)?;
-    ensure!(is_up()?, "not every service has started; their logs are in {}", installation.folder.display());
+    ensure!(is_up, "not every service has started; their logs are in {}", installation.folder.display());
     Ok(())
 }
 

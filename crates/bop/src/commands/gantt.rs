@@ -1,7 +1,7 @@
 use anstyle::Style;
 use anyhow::{Context, Result};
 use bop_core::board::index::Index;
-use bop_core::disk::{self, Durability};
+use bop_core::disk;
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
@@ -46,7 +46,7 @@ impl Args {
         let timeline = Timeline::read(&Index::read(&board)?, self.last)?;
         if self.html || self.open {
             let path = board.dir().join("bop-gantt.html");
-            disk::write(&path, web::Site::file(&board).timeline(&timeline)?, Durability::Volatile)?;
+            disk::write_unsynced(&path, web::Site::file(&board).timeline(&timeline)?)?;
             app.report(json!({ "path": path }), path.to_string_lossy())?;
             let opened = if self.open { open::that_detached(&path) } else { Ok(()) };
             return opened.context("no browser could be started; open the page yourself");

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bop_core::board::card::Card;
 use bop_core::board::{Board, State, logs};
-use bop_core::disk::{self, Durability};
+use bop_core::disk;
 use bop_core::factory::Factory;
 use bop_core::format::some_of;
 use bop_core::repo::git::Oid;
@@ -69,9 +69,7 @@ impl Args {
         let (board, git) = (&factory.board, factory.repo.git());
         let recent = overview::merged_jobs(board, RECENT)?.concat();
         let recent = HashSet::<_>::from_iter(recent.iter().map(|card| &card.id));
-        // A power cut can leave the file empty.
-        let known: HashSet<String> =
-            disk::read_json(&board.state_path(SETTLED)).unwrap_or_default().unwrap_or_default();
+        let known: HashSet<String> = disk::read_cache(&board.state_path(SETTLED)).unwrap_or_default();
         let name = |dir: &Path| dir.strip_prefix(board.dir()).unwrap_or(dir).to_string_lossy().into_owned();
         let (mut settled, mut dirs) = (Vec::new(), Vec::new());
         for dir in board.folders(&State::ALL, usize::MAX)? {
@@ -107,7 +105,7 @@ impl Args {
             return Ok(());
         }
         // On a full disk, the workspaces must still be pruned.
-        let noted = disk::write(&board.prepare_state(SETTLED)?, disk::json(&settled)?, Durability::Volatile);
+        let noted = disk::write_unsynced(&board.prepare_state(SETTLED)?, disk::json(&settled)?);
         report.unless_failed(&bar, noted);
         Ok(())
     }

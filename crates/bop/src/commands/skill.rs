@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use bop_core::disk::{self, Durability};
+use bop_core::disk;
 use serde_json::json;
 
 use crate::{App, machine};
@@ -32,7 +32,7 @@ impl Args {
             path.display()
         );
         disk::make_dir(&folder)?;
-        disk::write(&path, SKILL, Durability::Synced)?;
+        disk::write(&path, SKILL)?;
         app.report(json!({ "path": path }), format!("Installed {}", path.display()))
     }
 }

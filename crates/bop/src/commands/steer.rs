@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use bop_core::board::card::{Card, MAX_SPEC_BYTES};
 use bop_core::board::service::Service;
 use bop_core::board::{Board, State, job};
-use bop_core::disk::{self, Durability};
+use bop_core::disk;
 use bop_core::repo::git::short;
 use bop_core::{dispatch, gate, process};
 use serde_json::json;
@@ -125,7 +125,7 @@ impl Edit {
             disk::read_text(&copy, MAX_SPEC_BYTES)?;
             let card = job::lock_live_card(&board, &self.id)?;
             if after != before {
-                disk::write(&card.dir.join("spec.md"), &after, Durability::Synced)?;
+                disk::write(&card.dir.join("spec.md"), &after)?;
             }
             Ok(Card::clone(&card))
         };

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use bop_core::board::card::Card;
 use bop_core::board::{Board, State};
-use bop_core::disk::{self, Durability, KIB};
+use bop_core::disk::{self, KIB};
 use bop_core::format::names;
 use bop_core::process;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
@@ -126,7 +126,7 @@ fn write(board: &Board, card: &Card, files: &[File]) -> Result<bool> {
         fs_err::create_dir(card.dir.join(FOLDER))?;
     }
     for (name, content) in files {
-        disk::write(&card.dir.join(name), content, Durability::Volatile)?;
+        disk::write_unsynced(&card.dir.join(name), content)?;
     }
     Ok(true)
 }

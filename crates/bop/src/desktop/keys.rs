@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use bop_core::disk::{self, Durability, MIB};
+use bop_core::disk::{self, MIB};
 
 const HEADER: &str =
     "# Variables for this board's services, as NAME=value. A change takes effect at their next start.\n";
@@ -76,7 +76,7 @@ pub fn add(path: &Path, keys: &Keys) -> Result<()> {
     for (name, value) in keys {
         text += &format!("{name}={}\n", shlex::try_quote(value)?);
     }
-    disk::write(path, text, Durability::Synced)?;
+    disk::write(path, text)?;
     Ok(fs_err::set_permissions(path, Permissions::from_mode(0o600))?)
 }
 

@@ -2,15 +2,13 @@
 
 use std::path::PathBuf;
 use std::process::Command;
-use std::thread;
-use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use bop_core::process;
 use serde_json::json;
 
 use super::services::{Manager, RESTART_SECONDS, Unit};
-use super::{PATIENCE, ask, run};
+use super::{PATIENCE, run};
 use crate::machine;
 
 /// Between SIGTERM and SIGKILL.
@@ -58,11 +56,10 @@ impl Manager for Launchd {
         for label in labels {
             run(&mut launchctl("disable", label))?;
             // It fails for one that is not loaded, and may return before one has gone, so the outcome decides.
-            let (unloading, began) = (ask(&mut launchctl("bootout", label), PATIENCE)?, Instant::now());
-            while self.is_on(label)? {
-                let complaint = String::from_utf8_lossy(&unloading.stderr);
-                ensure!(began.elapsed() < PATIENCE, "launchd does not unload {label} ({})", complaint.trim());
-                thread::sleep(Duration::from_millis(50));
+            let unloading = run(&mut launchctl("bootout", label));
+            if !process::wait_until(PATIENCE, || Ok(!self.is_on(label)?))? {
+                unloading?;
+                bail!("launchd does not unload {label}");
             }
         }
         Ok(())
@@ -74,7 +71,7 @@ impl Manager for Launchd {
     }
 
     fn is_on(&self, label: &str) -> Result<bool> {
-        Ok(ask(&mut launchctl("print", label), PATIENCE)?.status.success())
+        Ok(process::capture(&mut launchctl("print", label), &[], PATIENCE)?.status.success())
     }
 }
 

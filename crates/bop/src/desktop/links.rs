@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
 use bop_core::board::Board;
-use bop_core::disk::{self, Durability};
+use bop_core::disk;
 use bop_core::format::{names, shorten};
 use bop_core::process;
 use clap::ValueEnum;
@@ -83,7 +83,7 @@ pub fn register(board: &Board) -> Result<()> {
         script += &format!("export {name}={}\n", shlex::try_quote(&value)?);
     }
     script += &format!("cd / && exec {} open --window -- \"$1\"\n", shlex::try_quote(&program()?)?);
-    disk::write(&handler, script, Durability::Synced)?;
+    disk::write(&handler, script)?;
     if IS_MAC {
         return Ok(());
     }
@@ -92,7 +92,7 @@ pub fn register(board: &Board) -> Result<()> {
         exec_argument(&text(&handler)?)
     );
     disk::make_dir(&applications()?)?;
-    disk::write(&applications()?.join(ENTRY), entry, Durability::Synced)?;
+    disk::write(&applications()?.join(ENTRY), entry)?;
     run(process::command("xdg-mime").args(["default", ENTRY, SCHEME])).map(drop)
 }
 
@@ -114,7 +114,7 @@ pub fn unregister(board: &Path) -> Result<()> {
         if after != before && after.trim() == "[Default Applications]" && !list.is_symlink() {
             disk::remove(&list)?;
         } else if after != before {
-            disk::write(&defaults, after, Durability::Synced)?;
+            disk::write(&defaults, after)?;
         }
     }
     remove_if_empty(&boards)

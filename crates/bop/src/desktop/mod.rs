@@ -14,10 +14,10 @@ pub mod zellij;
 use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bop_core::disk;
 use bop_core::format::names::digest_of;
 pub use bop_core::machine::IS_MAC;
@@ -92,21 +92,7 @@ fn remove_if_empty(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Runs one of the desktop's programs to its end.
-fn ask(command: &mut Command, limit: Duration) -> Result<Output> {
-    let (output, seconds) = (process::capture(command, &[], limit)?, limit.as_secs());
-    output.with_context(|| format!("`{}` gave no answer within {seconds} s", command.get_program().display()))
-}
-
-/// What a program that must succeed prints.
+/// What one of the desktop's programs prints, which must succeed.
 fn run(command: &mut Command) -> Result<String> {
-    run_within(command, PATIENCE)
-}
-
-fn run_within(command: &mut Command, limit: Duration) -> Result<String> {
-    let Output { status, stdout, stderr } = ask(command, limit)?;
-    let (program, complaint) = (command.get_program().display(), String::from_utf8_lossy(&stderr));
-    ensure!(status.success(), "`{program}` {} ({})", process::describe(status), complaint.trim());
-    // A tab's name may end in a space.
-    Ok(String::from_utf8_lossy(&stdout).trim_end_matches('\n').to_owned())
+    process::run(command, PATIENCE)
 }

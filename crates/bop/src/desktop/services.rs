@@ -4,8 +4,8 @@
 //! variables, and this way both managers run the same thing.
 
 use std::collections::BTreeMap;
-use std::fs::{DirBuilder, Permissions};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,7 +14,7 @@ use std::{env, fmt};
 use anyhow::{Context, Result};
 use bop_core::board::Board;
 use bop_core::board::service::Service;
-use bop_core::disk::{self, Durability, Flock, KIB};
+use bop_core::disk::{self, Flock, KIB};
 use bop_core::process;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use super::keys::{self, Keys};
 use super::launchd::Launchd;
 use super::systemd::Systemd;
-use super::{IS_MAC, PATIENCE, ask, config_path, digest_of, inherited, program, remove_if_empty, text};
+use super::{IS_MAC, PATIENCE, config_path, digest_of, inherited, program, remove_if_empty, text};
 
 pub const NAMES: [&str; 3] = ["dispatcher", "merge-gate", "icons"];
 pub const RESTART_SECONDS: u32 = 5;
@@ -120,14 +120,14 @@ impl Installation {
             None => String::new(),
         };
         let new = Self { folder, board, suffix, program, environment };
-        DirBuilder::new().recursive(true).mode(0o700).create(&new.folder)?;
-        disk::write(&new.folder.join(RECORD), disk::json(&new)?, Durability::Synced)?;
+        disk::make_private_dir(&new.folder)?;
+        disk::write(&new.folder.join(RECORD), disk::json(&new)?)?;
         keys::add(&new.keys_file(), keys)?;
         for name in NAMES {
             let unit = new.unit(name)?;
             let file = MANAGER.file(&unit.label)?;
             disk::make_dir(file.parent().expect("a unit lies in a folder"))?;
-            disk::write(&file, MANAGER.describe(&unit)?, Durability::Synced)?;
+            disk::write(&file, MANAGER.describe(&unit)?)?;
             // launchd refuses a file that the user's group can write to.
             fs_err::set_permissions(&file, Permissions::from_mode(0o644))?;
         }
@@ -163,8 +163,7 @@ impl Installation {
     }
 
     fn live_pid(&self, name: &str) -> Option<u32> {
-        // A power cut can leave it empty.
-        let (pid, started): (u32, Timestamp) = disk::read_json(&self.pid_file(name)).unwrap_or_default()?;
+        let (pid, started): (u32, Timestamp) = disk::read_cache(&self.pid_file(name))?;
         process::is_alive(pid, started).then_some(pid)
     }
 
@@ -198,7 +197,7 @@ impl Installation {
         self.prepare(&mut command, &[name])?;
         command.args((name == "icons").then_some("--keep-awake"));
         let me = (std::process::id(), process::start_time(std::process::id()));
-        disk::write(&self.pid_file(name), disk::json(&me)?, Durability::Volatile)?;
+        disk::write_unsynced(&self.pid_file(name), disk::json(&me)?)?;
         Err(command.exec()).with_context(|| format!("cannot start {}", self.program))
     }
 
@@ -213,7 +212,7 @@ impl Installation {
         let mut command = process::command(&self.program);
         command.env_clear().envs(FROM_MANAGER.iter().filter_map(|name| Some((name, env::var_os(name)?))));
         self.prepare(&mut command, args)?;
-        let output = ask(command.arg("--json").current_dir("/"), PATIENCE)?;
+        let output = process::capture(command.arg("--json").current_dir("/"), &[], PATIENCE)?;
         let complaint = || String::from_utf8_lossy(&output.stderr).trim().to_owned();
         serde_json::from_slice(&output.stdout).ok().with_context(complaint)
     }

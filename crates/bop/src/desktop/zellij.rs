@@ -15,7 +15,6 @@ use bop_core::process;
 use serde::Deserialize;
 use tempfile::NamedTempFile;
 
-use super::run_within;
 use crate::{App, ui, variable};
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -81,14 +80,14 @@ impl Session {
         } else {
             let mut zellij = process::command("zellij");
             zellij.args(["attach", "--create-background", &name, "options", "--default-layout"]);
-            run_within(zellij.arg(layout.path()), TIME_LIMIT)?;
+            process::run(zellij.arg(layout.path()), TIME_LIMIT)?;
         }
         Ok(Self(name))
     }
 
     fn act(&self, action: &[&str]) -> Result<String> {
         let session = format!("--session={}", self.0);
-        run_within(process::command("zellij").args([&session, "action"]).args(action), TIME_LIMIT)
+        process::run(process::command("zellij").args([&session, "action"]).args(action), TIME_LIMIT)
     }
 
     /// An action that prints something. While others act too, Zellij may end it before it has.

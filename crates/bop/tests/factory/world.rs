@@ -151,7 +151,7 @@ impl World {
     pub fn write(&self, path: &str, text: &str) {
         let path = self.repo.join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
-        bop_core::disk::write(&path, text, bop_core::disk::Durability::Volatile).unwrap();
+        bop_core::disk::write_unsynced(&path, text).unwrap();
     }
 
     #[track_caller]

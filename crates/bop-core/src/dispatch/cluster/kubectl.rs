@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{POD_DIR, Refusal, keys, pod};
 use crate::factory::Factory;
-use crate::format::{names, shorten};
+use crate::format::{names, shorten, text};
 use crate::process::{self, Helper};
 
 /// An exec on a node that is cut off hangs for half a minute, so no call may stand still for longer than this.
@@ -65,7 +65,7 @@ impl Stream {
         let mut said = Vec::new();
         self.errors.rewind()?;
         self.errors.read_to_end(&mut said)?;
-        Ok(last_line(&said))
+        Ok(complaint(&said))
     }
 }
 
@@ -299,19 +299,12 @@ fn board_label(factory: &Factory) -> String {
 
 fn call(kubectl: &mut Command, input: &str) -> Result<String> {
     let output = process::capture(kubectl, input.as_bytes(), CALL_LIMIT)?;
-    let output =
-        output.with_context(|| format!("kubectl gave no answer within {} s", CALL_LIMIT.as_secs()))?;
-    ensure!(
-        output.status.success(),
-        last_line(&output.stderr).unwrap_or(format!("kubectl {}", process::describe(output.status)))
-    );
-    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    let complaint = complaint(&output.stderr);
+    let printed = process::printed(output).map(process::as_text);
+    printed.map_err(|error| complaint.map_or(error.context("kubectl"), anyhow::Error::msg))
 }
 
-fn last_line(said: &[u8]) -> Option<String> {
-    let said = String::from_utf8_lossy(said);
-    said.lines()
-        .map(str::trim)
-        .rfind(|line| !line.is_empty())
-        .map(|line| shorten(line.trim_start_matches("error: "), 400))
+/// Its last line, as those before it are the log of its retries.
+fn complaint(said: &[u8]) -> Option<String> {
+    text::last_line(&String::from_utf8_lossy(said)).map(|line| line.trim_start_matches("error: ").to_owned())
 }

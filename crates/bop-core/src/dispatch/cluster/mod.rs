@@ -17,7 +17,6 @@ pub mod pod;
 mod remote;
 mod wire;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use self::kubectl::examine;
@@ -43,7 +42,8 @@ pub(super) fn card_dir(card: &Card) -> PathBuf {
 }
 
 /// Why the cluster cannot be used until the user has seen to it.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Refusal(pub String);
 
 impl Refusal {
@@ -51,11 +51,3 @@ impl Refusal {
         Self(format!("its pod cannot start: {why}"))
     }
 }
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Refusal {}

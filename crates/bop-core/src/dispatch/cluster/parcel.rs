@@ -26,7 +26,7 @@ use super::wire::{MAX_PARCEL, MAX_PIECE};
 use super::{POD_DIR, card_dir};
 use crate::board::Settings;
 use crate::board::card::Card;
-use crate::disk::{self, Durability, MIB};
+use crate::disk::{self, MIB};
 use crate::dispatch::attempt::Route;
 use crate::dispatch::prompt;
 use crate::dispatch::providers::Adapter;
@@ -88,15 +88,14 @@ impl Parcel<'_> {
 
     /// Adds a file, or the files in a folder. A link could name what an agent may not see, so none is followed.
     fn add_files(&mut self, name: &Path, source: &Path) -> Result<()> {
-        let Some(found) = disk::if_found(fs_err::symlink_metadata(source))? else { return Ok(()) };
-        if found.is_dir() {
-            for entry in disk::entries(source)? {
-                self.add_files(&name.join(entry.strip_prefix(source)?), &entry)?;
-            }
-        } else if found.is_file() {
-            self.start(name, found.permissions().mode())?;
-            for offset in (0..found.len()).step_by(MAX_PIECE as usize) {
-                self.zip.write_all(&self.keys.read(source, offset, true)?)?;
+        for entry in disk::walk(source) {
+            let found = entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path())));
+            let Some((file, path)) = disk::if_found(found.map_err(io::Error::from))? else { continue };
+            if file.is_file() {
+                self.start(&name.join(path.strip_prefix(source)?), file.permissions().mode())?;
+                for offset in (0..file.len()).step_by(MAX_PIECE as usize) {
+                    self.zip.write_all(&self.keys.read(&path, offset, true)?)?;
+                }
             }
         }
         Ok(())
@@ -334,7 +333,7 @@ impl Work {
                 if let Ok(name) = name.strip_prefix("output") {
                     let path = output.join(name);
                     disk::make_dir(path.parent().unwrap_or(output))?;
-                    disk::write_from(&path, &mut entry, Durability::Volatile)?;
+                    disk::copy_unsynced(&path, &mut entry)?;
                 }
             }
         }

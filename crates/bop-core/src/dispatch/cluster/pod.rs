@@ -18,7 +18,7 @@ use super::parcel::{Order, Work};
 use super::wire::{self, Answer, Ask, LINGER, LOGS, MAX_PIECE, SILENCE, Span};
 use crate::board::Board;
 use crate::board::card::Card;
-use crate::disk::{self, Durability};
+use crate::disk;
 use crate::dispatch::attempt::{Attempt, Stop};
 use crate::dispatch::providers::Adapter;
 use crate::dispatch::settle::Ending;
@@ -51,7 +51,7 @@ fn modified(path: &Path) -> Option<Timestamp> {
 
 /// How long ago the pod said what the host last acknowledged.
 fn silence() -> Option<Duration> {
-    let heard: Timestamp = disk::read_json(&file("heard")).ok()??;
+    let heard: Timestamp = disk::read_cache(&file("heard"))?;
     Some(Timestamp::now().duration_since(heard).try_into().unwrap_or_default())
 }
 
@@ -111,7 +111,7 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
         Ok(adapter) => adapter,
         Err(unusable) => {
             let report = Report { needs_user: Some(true), ..Report::default() };
-            disk::write(&card.output().join("run.json"), disk::json(&report)?, Durability::Volatile)?;
+            disk::write_unsynced(&card.output().join("run.json"), disk::json(&report)?)?;
             let ending = Ending::new(Outcome::RateLimited, format!("in the pod, {}", unusable.reason));
             return Ok(Work { ending: Some(ending), ..Work::default() });
         }
@@ -122,7 +122,7 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
     let checkpoint = |workspace: &Workspace| -> Result<()> {
         let commit = if card.meta.reviews() { None } else { workspace.checkpoint()? };
         let tree = commit.as_ref().map(|commit| git.tree_of(commit)).transpose()?;
-        let outputs = ignore::WalkBuilder::new(card.output()).standard_filters(false).build().flatten();
+        let outputs = disk::walk(&card.output()).flatten();
         let news = Some((tree, outputs.map(|entry| modified(entry.path())).max()));
         if sent.take() != news {
             Work { commit, ..Work::default() }.pack(order, &file("checkpoint.zip"))?;
@@ -171,7 +171,7 @@ pub fn answer() -> Result<()> {
     loop {
         let (mut ask, [piece]) = wire::receive::<Ask, 1>(&mut asks)?;
         if let Some(heard) = ask.heard {
-            disk::write(&file("heard"), disk::json(&heard)?, Durability::Volatile)?;
+            disk::write_unsynced(&file("heard"), disk::json(&heard)?)?;
         }
         for (name, _) in [("stop", ask.stop), ("leave", ask.leave)].iter().filter(|(_, asked)| *asked) {
             disk::append_to(&file(name))?;

@@ -18,7 +18,7 @@ use super::parcel::{Order, Repository, Work};
 use super::wire::{self, Answer, Ask, LINGER, LOGS, SILENCE, Span};
 use super::{Refusal, WAITING_FILE};
 use crate::board::card::Card;
-use crate::disk::{self, Durability, Flock};
+use crate::disk::{self, Flock};
 use crate::dispatch::attempt::Route;
 use crate::dispatch::providers::Adapter;
 use crate::dispatch::settle::Ending;
@@ -94,7 +94,7 @@ impl<'a> Remote<'a> {
         remote.write_record()?;
         let patience: Patience = &|reason| {
             if !is_stopped() {
-                disk::write(&card.logs().join(WAITING_FILE), reason, Durability::Volatile)?;
+                disk::write_unsynced(&card.logs().join(WAITING_FILE), reason)?;
             }
             Ok(!is_stopped())
         };
@@ -140,7 +140,7 @@ impl<'a> Remote<'a> {
     }
 
     fn write_record(&self) -> Result<()> {
-        disk::write(&self.dir.join(RECORD), disk::json(&self.record)?, Durability::Synced)
+        disk::write(&self.dir.join(RECORD), disk::json(&self.record)?)
     }
 
     /// How long ago the pod last answered, at most.
