@@ -4,14 +4,20 @@
 
 pub mod archive;
 pub mod board;
+pub mod confinement;
 pub mod disk;
 pub mod dispatch;
 pub mod factory;
 pub mod format;
 pub mod gate;
 pub mod machine;
+pub mod pool;
 pub mod process;
+pub mod prune;
 pub mod repo;
+pub mod serve;
+pub mod shift;
+pub mod steer;
 pub mod workspace;
 
 /// Settings for a property test that runs the same cases every time.

@@ -36,7 +36,7 @@ pub enum Guarded {
     Replaced(PathBuf),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Machine {
     /// The `bop` executable, which runners and built-in adapters are started from.
     pub program: PathBuf,

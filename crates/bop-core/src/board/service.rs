@@ -21,18 +21,6 @@ pub enum Service {
     MergeGate,
 }
 
-/// How long a service goes on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Forever,
-    /// One card, seen through.
-    Once,
-    /// Until nothing more can move.
-    Drain,
-    /// The same for a `bop run`, whose user sees any trouble and can stop it, so trouble is waited out.
-    Attended,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Owner {
     pub pid: u32,

@@ -2,7 +2,7 @@
 //! this machine, and a pod makes it in a cluster.
 
 use std::path::Path;
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,26 +10,21 @@ use serde::{Deserialize, Serialize};
 
 use super::prompt;
 use super::providers::Adapter;
-use super::settle::{self, Ending};
 use crate::board::card::Card;
 use crate::disk::{self, KIB, MIB};
 use crate::factory::Factory;
-use crate::format::meta::Outcome;
+use crate::format::meta::{self, Outcome};
+use crate::format::report::Report;
 use crate::format::{shorten, text};
-use crate::machine::Machine;
 use crate::process;
 use crate::repo::git::Oid;
-use crate::workspace::sandbox::Access;
-use crate::workspace::{Destination, Saved, Workspace};
 
-const TICK: Duration = Duration::from_millis(100);
+use crate::workspace::{Access, Destination, Saved, Stop, Workspace};
+
 /// A built-in adapter keeps the time itself, and can tell a timeout from a provider that made it wait.
 const BUILTIN_LEEWAY: Duration = Duration::from_secs(5);
 /// How much of the end of stdout stands in for a result that the adapter did not write.
 const STDOUT_RESULT_BYTES: u64 = 16 * KIB;
-
-/// Why a command was ended early, to follow "the run".
-pub type Stop = (Outcome, String);
 
 /// Where a run starts, and where its work goes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,9 +35,46 @@ pub struct Route {
     pub to: Destination,
 }
 
+/// How a run ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ending {
+    pub outcome: Outcome,
+    pub reason: String,
+    pub report: Report,
+    pub start_commit: Option<Oid>,
+    /// The commit that the stage left or reviewed, and whether it differs from the target.
+    pub commit: Option<Oid>,
+    pub changed: bool,
+    /// The files that conflicted and that the run has changed.
+    pub resolved: Vec<String>,
+    /// What the agent said of its work.
+    pub summary: Option<String>,
+}
+
+impl Ending {
+    pub fn new(outcome: Outcome, reason: String) -> Self {
+        Self {
+            outcome,
+            reason,
+            report: Report::default(),
+            start_commit: None,
+            commit: None,
+            changed: false,
+            resolved: Vec::new(),
+            summary: None,
+        }
+    }
+}
+
+impl From<anyhow::Error> for Ending {
+    fn from(error: anyhow::Error) -> Self {
+        Self::new(Outcome::Failed, format!("{error:#}"))
+    }
+}
+
 pub struct Attempt<'a> {
     pub factory: &'a Factory,
-    pub machine: &'a Machine,
+
     pub adapter: &'a Adapter,
     /// Its prompt has been written.
     pub card: &'a Card,
@@ -62,48 +94,27 @@ impl Attempt<'_> {
     }
 
     fn run_in(&self, workspace: &mut Workspace) -> Result<Ending> {
-        let (factory, card, logs) = (self.factory, self.card, self.card.logs());
-        let config = &factory.settings.config;
-        let (setup_log, stdout, stderr) =
-            (logs.join("setup.log"), logs.join("stdout.log"), logs.join("stderr.log"));
-        for line in &config.workspace.setup {
-            let from = disk::size(&setup_log)?;
-            let mut command = workspace.shell(self.machine, line, &setup_log)?;
-            let failure = match self.supervise(
-                workspace,
-                &mut command,
-                Duration::from_secs(config.timeout_seconds.get()),
-                &[&setup_log],
-            )? {
-                Ok(status) if status.success() => continue,
-                // A conflict in a manifest breaks set-up, and only the agent can resolve it.
-                Ok(_) if !card.meta.conflicts.is_empty() && !card.meta.reviews() => break,
-                Ok(status) => (Outcome::Failed, process::describe(status) + &last_line(&setup_log, from)?),
-                Err(stop) => stop,
-            };
-            return Ok(Ending::new(failure.0, format!("set-up failed: `{line}` {}", failure.1)));
+        if let Some((outcome, reason)) = self.set_up(workspace)? {
+            return Ok(Ending::new(outcome, format!("set-up failed: {reason}")));
         }
-        if !config.workspace.setup.is_empty() {
-            workspace.note_setup()?;
-        }
-        let prompt_file = logs.join(prompt::FILE);
-        let timeout = card.meta.timeout_seconds.unwrap_or(config.timeout_seconds.get());
-        let mut command = self.adapter_command(workspace, [&prompt_file, &stdout, &stderr], timeout)?;
+        let card = self.card;
+        let [prompt, stdout, stderr] =
+            [prompt::FILE, "stdout.log", "stderr.log"].map(|name| card.logs().join(name));
+        let timeout = card.meta.timeout_seconds.unwrap_or(self.factory.settings.config.timeout_seconds.get());
+        let mut command = self.adapter_command(workspace, [&prompt, &stdout, &stderr], timeout)?;
         let from = (disk::size(&stdout)?, disk::size(&stderr)?);
         let leeway = if self.adapter.program.is_none() { BUILTIN_LEEWAY } else { Duration::ZERO };
+        let limit = Duration::from_secs(timeout).saturating_add(leeway);
         workspace.begin(card.job(), &self.route.run_id, self.route.to.clone())?;
-        let status = match self.supervise(
-            workspace,
-            &mut command,
-            Duration::from_secs(timeout).saturating_add(leeway),
-            &[&stdout, &stderr],
-        )? {
+        let interruption =
+            || (self.interruption)(workspace).map_or_else(|| self.overspent(), |stop| Ok(Some(stop)));
+        let status = match workspace.supervise(&mut command, limit, &[&stdout, &stderr], interruption)? {
             Ok(status) => status,
             Err((Outcome::Timeout, _)) => return Ok(Ending::new(Outcome::Timeout, timed_out(timeout))),
             Err((outcome, reason)) => return Ok(Ending::new(outcome, format!("the run {reason}"))),
         };
 
-        let told = settle::read_report(card)?
+        let told = read_report(card)?
             .reason
             .filter(|reason| !reason.trim().is_empty())
             .map(|reason| shorten(reason.trim(), 1000));
@@ -130,8 +141,30 @@ impl Attempt<'_> {
         Ok(ending)
     }
 
+    /// Returns why set-up failed, if it did.
+    fn set_up(&self, workspace: &mut Workspace) -> Result<Option<Stop>> {
+        let (lines, meta) = (&self.factory.settings.config.workspace.setup, &self.card.meta);
+        let log = self.card.logs().join("setup.log");
+        for line in lines {
+            let from = disk::size(&log)?;
+            let (outcome, how) =
+                match workspace.run_line(line, &log, || Ok((self.interruption)(workspace)))? {
+                    Ok(status) if status.success() => continue,
+                    // A conflict in a manifest breaks set-up, and only the agent can resolve it.
+                    Ok(_) if !meta.conflicts.is_empty() && !meta.reviews() => break,
+                    Ok(status) => (Outcome::Failed, process::describe(status) + &last_line(&log, from)?),
+                    Err(stop) => stop,
+                };
+            return Ok(Some((outcome, format!("`{line}` {how}"))));
+        }
+        if !lines.is_empty() {
+            workspace.note_setup()?;
+        }
+        Ok(None)
+    }
+
     fn adapter_command(&self, workspace: &Workspace, files: [&Path; 3], timeout: u64) -> Result<Command> {
-        let (card, adapter, machine) = (self.card, self.adapter, self.machine);
+        let (card, adapter, machine) = (self.card, self.adapter, &self.factory.machine);
         let [_, stdout, stderr] = files;
         let logs = (disk::append_to(stdout)?, disk::append_to(stderr)?);
         let builtin = machine.builtin(&adapter.provider);
@@ -141,8 +174,7 @@ impl Attempt<'_> {
             // A wrapper of the user's that goes by a built-in's name runs the same agent.
             agent: builtin.map(|builtin| (builtin.state)(&machine.home)).unwrap_or_default(),
         };
-        let mut command =
-            workspace.command(machine, adapter.program.as_ref().unwrap_or(&machine.program), &access)?;
+        let mut command = workspace.command(adapter.program.as_ref().unwrap_or(&machine.program), &access)?;
         if adapter.program.is_none() {
             command.args(["adapter", &adapter.provider]);
         }
@@ -164,46 +196,18 @@ impl Attempt<'_> {
         Ok(command)
     }
 
-    fn supervise(
-        &self,
-        workspace: &Workspace,
-        command: &mut Command,
-        limit: Duration,
-        logs: &[&Path],
-    ) -> Result<Result<ExitStatus, Stop>> {
-        let max_log_mb = self.factory.settings.config.max_log_mb.get();
-        let logged = || logs.iter().map(|log| disk::size(log)).sum::<Result<u64>>();
-        let log_limit = logged()?.saturating_add(max_log_mb.saturating_mul(MIB));
-        // A built-in adapter keeps to the budget by itself.
-        let budget = self.card.meta.budget().filter(|_| self.adapter.program.is_some());
-        let stop = |elapsed| -> Result<Option<Stop>> {
-            Ok(if let Some(stop) = (self.interruption)(workspace) {
-                Some(stop)
-            } else if elapsed >= limit {
-                Some((Outcome::Timeout, format!("timed out after {} s", limit.as_secs())))
-            } else if logged()? > log_limit {
-                Some((
-                    Outcome::Failed,
-                    format!("was stopped, as its logs passed max_log_mb ({max_log_mb} MiB)"),
-                ))
-            } else if let Some(budget) = budget
-                && let Some(used) = settle::read_report(self.card)?.completion_tokens
-                && used > budget
-            {
-                Some((
-                    Outcome::Failed,
-                    format!(
-                        "was stopped at {used} output tokens, past its stage's budget of {budget}; raise stage_budgets"
-                    ),
-                ))
-            } else {
-                None
-            })
+    /// A built-in adapter keeps to the budget by itself.
+    fn overspent(&self) -> Result<Option<Stop>> {
+        let Some(budget) = self.card.meta.budget().filter(|_| self.adapter.program.is_some()) else {
+            return Ok(None);
         };
-        if let Some(early) = stop(Duration::ZERO)? {
-            return Ok(Err(early));
-        }
-        workspace.spawn(command)?.supervise(TICK, stop)
+        let used = read_report(self.card)?.completion_tokens.filter(|&used| used > budget);
+        let reason = |used| {
+            format!(
+                "was stopped at {used} output tokens, past its stage's budget of {budget}; raise stage_budgets"
+            )
+        };
+        Ok(used.map(|used| (Outcome::Failed, reason(used))))
     }
 }
 
@@ -215,4 +219,18 @@ fn timed_out(seconds: u64) -> String {
 fn last_line(log: &Path, from: u64) -> Result<String> {
     let end = disk::read_tail(log, from, 4 * KIB)?.unwrap_or_default();
     Ok(text::last_line(&end).map_or(String::new(), |line| format!(": {line}")))
+}
+
+/// `output/run.json`. All of it is optional, so a field that makes no sense is left out and the rest is kept.
+pub(super) fn read_report(card: &Card) -> Result<Report> {
+    let text =
+        disk::read_agent_text(&card.output().join("run.json"), MIB).unwrap_or_default().unwrap_or_default();
+    let mut fields: serde_json::Map<_, _> = meta::from_json(&text).unwrap_or_default();
+    fields.retain(|key, value| serde_json::from_value::<Report>(serde_json::json!({ key: value })).is_ok());
+    let report: Report = serde_json::from_value(fields.into())?;
+    Ok(Report {
+        cost_usd: report.cost_usd.filter(|cost| *cost >= 0.0),
+        model: report.model.map(|model| shorten(&model, 200)),
+        ..report
+    })
 }

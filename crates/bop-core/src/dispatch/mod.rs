@@ -6,6 +6,7 @@ pub mod lease;
 pub mod plan;
 mod prompt;
 pub mod providers;
+pub(crate) mod reap;
 pub mod runner;
 mod settle;
 
@@ -22,19 +23,20 @@ use jiff::Timestamp;
 use self::plan::{Plan, Planner, Until};
 use self::providers::{Adapter, Rest, Rests};
 use self::runner::Order;
-pub use self::settle::{kill, retry};
+
+pub(crate) use self::settle::KILLED;
 use crate::board::card::Card;
 use crate::board::index::Index;
 use crate::board::journal::Today;
-use crate::board::service::{Mode, Service};
+
 use crate::board::{Board, State, job, trouble};
-use crate::factory::{self, Factory, Log, Next, Shift};
+use crate::confinement::Confinement;
+use crate::factory::Factory;
 use crate::format::config::Executor;
 use crate::format::{self, names};
-use crate::machine::Machine;
 use crate::process;
+use crate::shift::{Mode, Next, Shift};
 use crate::workspace::Workspace;
-use crate::workspace::sandbox::Confinement;
 
 /// How often runs are looked at. The end of a runner that this process started is known at once.
 const PATROL: Duration = Duration::from_secs(1);
@@ -46,48 +48,20 @@ const RETRY: Duration = Duration::from_secs(1);
 /// After this many errors of its own with a card, the dispatcher tells the user, and no longer waits for it.
 const MAX_ERRORS: u32 = 3;
 
-pub fn serve(
-    board: &Board,
-    machine: &Machine,
-    mode: Mode,
-    max_workers: Option<usize>,
-    log: &dyn Log,
-) -> Result<()> {
-    let (exited, exits) = mpsc::channel();
-    let mut dispatcher = Dispatcher {
-        max_workers,
-        today: Today::new(board),
-        launched: HashMap::new(),
-        exited,
-        exits,
-        silences: HashMap::new(),
-        patrolled: None,
-        errors: HashMap::new(),
-        stuck: HashMap::new(),
-        started_any: false,
-        done: None,
-    };
-    factory::serve(Service::Dispatcher, (board, machine), mode, log, |shift, _| dispatcher.tick(shift))?;
-    match dispatcher.errors.iter().next().filter(|_| mode == Mode::Once) {
-        Some((id, error)) => bail!("{id}: {}", error.reason),
-        None => Ok(()),
-    }
-}
-
 /// Whether a card is running, can start, or will when a cooldown ends.
-pub(crate) fn has_work(factory: &Factory, machine: &Machine, index: &Index) -> Result<bool> {
+pub(crate) fn has_work(factory: &Factory, index: &Index) -> Result<bool> {
     let is_sound = |card: &Card| trouble::of(&factory.board, card).is_none();
     if index.cards(State::Running).any(|card| card.problem.is_none() && is_sound(card)) {
         return Ok(true);
     }
-    let mut planner = Planner::new(factory, machine, index, &mut Today::new(&factory.board))?;
+    let mut planner = Planner::new(factory, index, &mut Today::new(&factory.board))?;
     Ok(index.cards(State::Pending).any(|card| match planner.plan(card) {
         Plan::Start(_) => is_sound(card),
         Plan::Wait(wait) => matches!(wait.until, Until::Time(_)),
     }))
 }
 
-struct Dispatcher {
+pub(crate) struct Dispatcher {
     max_workers: Option<usize>,
     today: Today,
     /// The runners that this process started and that have not exited, by card id, with the card's folder.
@@ -113,7 +87,29 @@ struct Trouble {
 }
 
 impl Dispatcher {
-    fn tick(&mut self, shift: &mut Shift) -> Result<Next> {
+    pub fn new(board: &Board, max_workers: Option<usize>) -> Self {
+        let (exited, exits) = mpsc::channel();
+        Self {
+            max_workers,
+            today: Today::new(board),
+            launched: HashMap::new(),
+            exited,
+            exits,
+            silences: HashMap::new(),
+            patrolled: None,
+            errors: HashMap::new(),
+            stuck: HashMap::new(),
+            started_any: false,
+            done: None,
+        }
+    }
+
+    /// Fails if bop itself has, with a card.
+    pub fn verdict(&self) -> Result<()> {
+        self.errors.iter().try_for_each(|(id, error)| bail!("{id}: {}", error.reason))
+    }
+
+    pub fn tick(&mut self, shift: &mut Shift) -> Result<Next> {
         if self.patrolled.is_none() {
             self.start_up(shift)?;
         }
@@ -151,14 +147,14 @@ impl Dispatcher {
 
     fn start_up(&mut self, shift: &mut Shift) -> Result<()> {
         let factory = &shift.factory;
-        Rests::change(&factory.board, Rests::user_is_back)?;
+        Rests::user_is_back(&factory.board)?;
         factory.settings.warnings.iter().for_each(|warning| shift.log.warn(warning));
         if let Confinement::Missing(advice) = &factory.confinement {
             shift.log.warn(&format!("adapters and checks run unconfined: {advice}"));
         }
         self.reap_orphans(shift)?;
         // What is left belongs to cards that were moved or deleted during a run.
-        match settle::salvage(&shift.factory, None) {
+        match reap::salvage(&shift.factory, None) {
             Ok(notes) => notes.iter().for_each(|note| shift.log.info(note)),
             Err(error) => shift.log.warn(&format!("{error:#}")),
         }
@@ -247,7 +243,7 @@ impl Dispatcher {
             if self.is_backing_off(&card) {
                 continue;
             }
-            match settle::reap(&shift.factory, &card, is_orphan) {
+            match reap::reap(&shift.factory, &card, is_orphan) {
                 Ok(false) => {}
                 Ok(true) => {
                     shift.log.info(&format!("{}: its runner is gone; its work is saved", card.id));
@@ -278,7 +274,7 @@ impl Dispatcher {
         }
 
         let index = &shift.watch.index;
-        let mut planner = Planner::new(&shift.factory, shift.machine, index, &mut self.today)?;
+        let mut planner = Planner::new(&shift.factory, index, &mut self.today)?;
         let (mut ready, mut watched, mut stuck, mut patience) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for card in index.cards(State::Pending).filter(|card| !self.launched.contains_key(&card.id)) {
@@ -351,7 +347,7 @@ impl Dispatcher {
             utc_offset: format::utc_offset(),
             adapter,
         };
-        let runner = runner::spawn(shift.machine, &order)?;
+        let runner = runner::spawn(&order)?;
         let (id, exited, waker) = (card.id.clone(), self.exited.clone(), shift.watch.waker());
         self.launched.insert(id.clone(), card.dir.clone());
         self.started_any = true;

@@ -14,7 +14,6 @@ use crate::factory::Factory;
 use crate::format::config::{Config, Executor};
 use crate::format::text::typed;
 use crate::format::{self, names, some_of};
-use crate::machine::Machine;
 use crate::repo::git::{Git, short};
 
 #[derive(Clone, Debug)]
@@ -47,7 +46,7 @@ fn wait(until: Until, reason: String) -> Option<Wait> {
 /// Plans for the board as it is at one moment.
 pub struct Planner<'a> {
     factory: &'a Factory,
-    machine: &'a Machine,
+
     index: &'a Index,
     git: Git,
     rests: Rests,
@@ -65,12 +64,7 @@ pub struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(
-        factory: &'a Factory,
-        machine: &'a Machine,
-        index: &'a Index,
-        today: &mut Today,
-    ) -> Result<Self> {
+    pub fn new(factory: &'a Factory, index: &'a Index, today: &mut Today) -> Result<Self> {
         let mut halt = factory
             .full_disk()
             .and_then(|reason| wait(Until::Time(format::now() + SignedDuration::from_secs(2)), reason));
@@ -90,7 +84,6 @@ impl<'a> Planner<'a> {
         }
         Ok(Self {
             factory,
-            machine,
             index,
             git: factory.repo.git(),
             rests,
@@ -261,7 +254,7 @@ impl<'a> Planner<'a> {
         let is_stock = chain == Config::default().default_providers;
         let (mut reasons, mut unusable, mut resumes) = (Vec::new(), Vec::new(), None::<Timestamp>);
         for name in chain {
-            let resolve = || Adapter::resolve(factory, self.machine, name, model.map(String::as_str));
+            let resolve = || Adapter::resolve(factory, name, model.map(String::as_str));
             match self.adapters.entry((name.to_owned(), model.cloned())).or_insert_with(resolve) {
                 Err(why) => unusable.push(why.clone()),
                 Ok(adapter) => match self.rests.of(adapter) {

@@ -8,15 +8,14 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::board::Board;
+use crate::confinement::Confinement;
 use crate::disk::{self, Flock};
 use crate::factory::Factory;
 use crate::format::config::Executor;
 use crate::format::meta::Meta;
 use crate::format::report::{EXIT_LIMITED, Report};
 use crate::format::{self, local_time};
-use crate::machine::Machine;
 use crate::process;
-use crate::workspace::sandbox::Confinement;
 
 /// The built-in adapter that runs no agent and spends nothing.
 pub const MOCK: &str = "mock";
@@ -64,12 +63,8 @@ impl Adapter {
     }
 
     /// A run in a cluster looks for the program when it gets there.
-    pub fn resolve(
-        factory: &Factory,
-        machine: &Machine,
-        name: &str,
-        model: Option<&str>,
-    ) -> Result<Self, Unusable> {
+    pub fn resolve(factory: &Factory, name: &str, model: Option<&str>) -> Result<Self, Unusable> {
+        let machine = &factory.machine;
         let entry = factory.settings.providers.providers.get(name).cloned().unwrap_or_default();
         let unusable = |reason| Unusable { reason, is_absent: false };
         let is_here = factory.settings.config.executor == Executor::Local;
@@ -239,7 +234,11 @@ impl Rests {
     }
 
     /// Lets providers that needed the user be tried again, as the user has just acted.
-    pub fn user_is_back(&mut self) {
+    pub fn user_is_back(board: &Board) -> Result<()> {
+        Self::change(board, Self::end_waits_for_user)
+    }
+
+    fn end_waits_for_user(&mut self) {
         self.0
             .iter_mut()
             .filter(|rest| rest.needs_user)
@@ -285,7 +284,7 @@ mod tests {
         let (mut rests, report) = (Rests::default(), Report { needs_user: Some(true), ..Report::default() });
         assert!(rests.strike(&adapter("typo"), &report, "no such model", format::now()).is_some());
         assert!(rests.of(&adapter("typo")).is_some() && rests.of(&adapter("good")).is_none());
-        rests.user_is_back();
+        rests.end_waits_for_user();
         assert!(rests.of(&adapter("typo")).is_none());
         assert!(rests.strike(&adapter("typo"), &report, "no such model", format::now()).is_none());
     }

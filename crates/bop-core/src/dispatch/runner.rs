@@ -1,22 +1,24 @@
 //! The runner: a small detached process that sees one run through, whatever becomes of the dispatcher.
 //!
 //! It claims the card, readies a workspace, runs the adapter, saves the work and settles the card. If it dies
-//! on the way, [`super::settle::reap`] does the last two.
+//! on the way, [`reap::reap`] does the last two.
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::attempt::{Attempt, Route};
+use super::attempt::{Attempt, Ending, Route, read_report};
 use super::cluster::{self, Remote};
 use super::lease::{HEARTBEAT, Lease};
 use super::prompt;
 use super::providers::{Adapter, Rests};
-use super::settle::{self, Ending, note};
+use super::reap;
+use super::settle::{self, note};
 use crate::board::State;
 use crate::board::card::Card;
 use crate::board::journal::Event;
@@ -45,7 +47,7 @@ pub struct Order {
 
 struct Runner<'a> {
     factory: &'a Factory,
-    machine: &'a Machine,
+
     adapter: &'a Adapter,
     git: Git,
     card: Card,
@@ -53,16 +55,17 @@ struct Runner<'a> {
     signal: StopSignal,
 }
 
-pub fn run(order: &Order, machine: &Machine) -> Result<()> {
-    let Order { factory, adapter, .. } = order;
+pub fn run(mut order: Order, machine: Machine) -> Result<()> {
+    order.factory.machine = machine;
+    let Order { factory, adapter, .. } = &order;
     let run_id = uuid::Uuid::now_v7().to_string();
     process::mark_children(&run_id);
     format::assume_utc_offset(order.utc_offset)?;
     let signal = StopSignal::catch()?;
     let git = factory.repo.git();
     let mut lease = Lease::for_this_process(&run_id);
-    let Some((card, _alive)) = claim(order, &git, &mut lease)? else { return Ok(()) };
-    let mut runner = Runner { factory, machine, adapter, git, card: card.clone(), run_id, signal };
+    let Some((card, _alive)) = claim(&order, &git, &mut lease)? else { return Ok(()) };
+    let mut runner = Runner { factory, adapter, git, card: card.clone(), run_id, signal };
 
     let (finished, wait) = mpsc::channel::<()>();
     let ending = thread::scope(|scope| {
@@ -182,7 +185,7 @@ impl Runner<'_> {
     fn work(&mut self) -> Result<Ending> {
         let (factory, job) = (self.factory, self.card.job().to_owned());
         if self.card.meta.runs.len() > 1 {
-            note(&self.card, &settle::salvage(factory, Some(&job))?)?;
+            note(&self.card, &reap::salvage(factory, Some(&job))?)?;
             // An earlier run's pod may have sent its output just now.
             set_aside_output(&self.card)?;
         }
@@ -208,7 +211,7 @@ impl Runner<'_> {
         let (mut ending, saved) = self.attempt(&route)?;
 
         let Route { start, target_tip, .. } = route;
-        ending.report = settle::read_report(&self.card)?;
+        ending.report = read_report(&self.card)?;
         ending.start_commit = Some(start.clone());
         match saved {
             Err(error) => (ending.outcome, ending.reason) = (Outcome::Failed, format!("{error:#}")),
@@ -232,7 +235,7 @@ impl Runner<'_> {
     }
 
     fn attempt(&self, route: &Route) -> Result<(Ending, Result<Saved>)> {
-        let Self { factory, machine, adapter, ref card, ref git, .. } = *self;
+        let Self { factory, adapter, ref card, ref git, .. } = *self;
         let is_stopped = || self.signal.has_come() || !card.dir.is_dir();
         let write_prompt =
             |output: PathBuf| prompt::write(factory, git, card, route, &adapter.provider, &output);
@@ -242,7 +245,7 @@ impl Runner<'_> {
                 let workspace = Workspace::for_run(factory, git, card.job(), &self.run_id)?;
                 let interruption =
                     &|_: &Workspace| is_stopped().then(|| (Outcome::Interrupted, "was interrupted".into()));
-                Ok(Attempt { factory, machine, adapter, card, route, interruption }.make(workspace))
+                Ok(Attempt { factory, adapter, card, route, interruption }.make(workspace))
             }
             Executor::Kubernetes => {
                 write_prompt(cluster::card_dir(card).join("output"))?;
@@ -325,9 +328,8 @@ impl Runner<'_> {
 }
 
 /// Starts a runner, and gives it its order.
-pub(super) fn spawn(machine: &Machine, order: &Order) -> Result<std::process::Child> {
-    use std::process::Stdio;
-    let mut command = process::command(&machine.program);
+pub(super) fn spawn(order: &Order) -> Result<Child> {
+    let mut command = process::command(&order.factory.machine.program);
     let mut child = process::spawn(
         command.arg("runner").stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()),
     )?;

@@ -1,90 +1,24 @@
-//! The end of a run: what it leads to, and how a card leaves `running/`, with or without its runner.
+//! The end of a run: what it leads to, and how its card leaves `running/`.
 
 use std::io::Write;
-use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::Result;
 
-use super::cluster::{self, Remote};
-use super::lease::Lease;
-use super::providers::Rests;
+use super::attempt::Ending;
 use crate::board::card::{Card, Locked};
 use crate::board::job::{self, Sequel};
 use crate::board::journal::Event;
-use crate::board::{Board, State, backlog, trouble};
-use crate::disk::{self, Flock, MIB};
+use crate::board::{State, backlog};
+use crate::disk::{self};
 use crate::factory::Factory;
-use crate::format::meta::{self, IMPLEMENT_STAGE, Meta, Outcome, StageStatus};
+use crate::format::meta::{IMPLEMENT_STAGE, Meta, Outcome};
 use crate::format::report::Report;
-use crate::format::{self, shorten};
-use crate::machine::Machine;
-use crate::process;
-use crate::repo::git::Oid;
-use crate::workspace::Workspace;
+use crate::format::{self};
 
 /// In `logs/`, it says that the user wants the run ended, to the runner and to whoever reaps it.
-pub(super) const KILL_FILE: &str = "kill";
+pub const KILL_FILE: &str = "kill";
 pub const KILLED: &str = "killed by `bop kill`";
 const MAX_DEATHS: u32 = 3;
-/// How long a runner that was asked to stop has to save its work.
-const STOP_PATIENCE: Duration = Duration::from_secs(15);
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Ending {
-    pub outcome: Outcome,
-    pub reason: String,
-    pub report: Report,
-    pub start_commit: Option<Oid>,
-    /// The commit that the stage left or reviewed, and whether it differs from the target.
-    pub commit: Option<Oid>,
-    pub changed: bool,
-    /// The files that conflicted and that the run has changed.
-    pub resolved: Vec<String>,
-    /// What the agent said of its work.
-    pub summary: Option<String>,
-}
-
-impl Ending {
-    pub fn new(outcome: Outcome, reason: String) -> Self {
-        Self {
-            outcome,
-            reason,
-            report: Report::default(),
-            start_commit: None,
-            commit: None,
-            changed: false,
-            resolved: Vec::new(),
-            summary: None,
-        }
-    }
-}
-
-impl From<anyhow::Error> for Ending {
-    fn from(error: anyhow::Error) -> Self {
-        Self::new(Outcome::Failed, format!("{error:#}"))
-    }
-}
-
-/// Saves the work that dead runs left, here or in pods: those of `job`, or all. Returns lines for the card's log.
-pub(super) fn salvage(factory: &Factory, job: Option<&str>) -> Result<Vec<String>> {
-    Ok([Workspace::salvage(factory, job)?, Remote::salvage(factory, job)?].concat())
-}
-
-/// `output/run.json`. All of it is optional, so a field that makes no sense is left out and the rest is kept.
-pub(super) fn read_report(card: &Card) -> Result<Report> {
-    let text =
-        disk::read_agent_text(&card.output().join("run.json"), MIB).unwrap_or_default().unwrap_or_default();
-    let mut fields: serde_json::Map<_, _> = meta::from_json(&text).unwrap_or_default();
-    fields.retain(|key, value| serde_json::from_value::<Report>(serde_json::json!({ key: value })).is_ok());
-    let report: Report = serde_json::from_value(fields.into())?;
-    Ok(Report {
-        cost_usd: report.cost_usd.filter(|cost| *cost >= 0.0),
-        model: report.model.map(|model| shorten(&model, 200)),
-        ..report
-    })
-}
-
 /// Adds lines of bop's own to the card's log.
 pub(super) fn note(card: &Card, lines: &[String]) -> Result<()> {
     if !lines.is_empty() && card.dir.is_dir() {
@@ -197,116 +131,4 @@ fn deal(factory: &Factory, card: &Card) -> Result<Vec<String>> {
         board.deal(undealt)?;
     }
     Ok(ids)
-}
-
-/// Ends what is left of a running card's run, saves its work and settles it. `is_orphan` is asked under the
-/// card's lock. Returns whether the card was reaped.
-pub(super) fn reap(
-    factory: &Factory,
-    seen: &Card,
-    is_orphan: impl FnOnce(&Card) -> Result<bool>,
-) -> Result<bool> {
-    let Some(mut card) = Card::lock(&factory.board, &seen.dir)? else { return Ok(false) };
-    if !is_orphan(&card)? {
-        return Ok(false);
-    }
-    let lease = Lease::of(&card).filter(Lease::is_here);
-    if let Some(lease) = &lease {
-        process::end_process(lease.pid, lease.pid_start_time)?;
-    }
-    // A runner that has lost its lease writes it again with the next heartbeat, which says whom to end.
-    if Flock::is_held(&card.logs())? {
-        return Ok(false);
-    }
-    let last_run = card.meta.runs.last();
-    if let Some(run) = last_run {
-        process::end_marked(&run.run_id)?;
-    }
-    // A power cut can take the lease with it, so a card that says what follows it is believed without one.
-    let meta = &card.meta;
-    let is_decided =
-        meta.next.is_some() || meta.failure_reason.is_some() || meta.status() == Some(StageStatus::Done);
-    if last_run.is_some_and(|run| {
-        run.outcome.is_some() && (is_decided || lease.is_some_and(|lease| lease.run_id == run.run_id))
-    }) {
-        return job::carry_on(&factory.board, &factory.settings.config, &mut card).map(|()| true);
-    }
-    let mut ending = Ending::new(Outcome::Died, "its runner died".into());
-    match salvage(factory, Some(card.job())) {
-        Ok(notes) => note(&card, &notes)?,
-        // Its agent may still be at work.
-        Err(error) if error.is::<cluster::Refusal>() => return Err(error),
-        Err(error) => (ending.outcome, ending.reason) = (Outcome::Failed, format!("{error:#}")),
-    }
-    ending.report = read_report(&card)?;
-    settle(factory, card, ending).map(|()| true)
-}
-
-/// Fails a job's live card, ending its run if it has one. Returns the card as it then is.
-pub fn kill(board: &Board, machine: &Machine, id: &str) -> Result<Card> {
-    // Broken settings must not keep the user from stopping an agent.
-    let config = board.settings().unwrap_or_default().config;
-    loop {
-        // A slip in its `meta.json` must not keep an agent alive.
-        let seen = job::live_card(board, id)?;
-        if let (State::Running, Some(problem)) = (seen.state, &seen.problem) {
-            stop_run(&seen)?;
-            bail!("its agent is stopped, but the card cannot be moved: {problem}");
-        }
-        // The gate decides what lands under this lock, so the card is either killed or merged.
-        let landing = crate::gate::lock_landing(board)?;
-        let mut card = job::lock_live_card(board, id)?;
-        match card.state {
-            State::Failed => return Ok(card.clone()),
-            State::Merged => bail!("{id} has merged already; `git revert` undoes a landing"),
-            State::Pending | State::Done => {
-                job::conclude(board, &mut card, &Sequel::Fail(KILLED.into()), |_| {})?;
-                job::carry_on(board, &config, &mut card)?;
-            }
-            State::Running => {
-                let running = Card::clone(&card);
-                drop((card, landing));
-                if let Err(error) = stop_run(&running) {
-                    // A card that has moved on is dealt with where it now is.
-                    ensure!(!running.dir.is_dir(), error);
-                }
-                if running.dir.is_dir() {
-                    reap(&Factory::open(board, machine)?, &running, |card| {
-                        Ok(card.logs().join(KILL_FILE).exists())
-                    })?;
-                }
-            }
-        }
-    }
-}
-
-/// Asks a card's runner to stop, and gives it time to save its work.
-fn stop_run(card: &Card) -> Result<()> {
-    if !card.logs().is_dir() {
-        fs_err::create_dir(card.logs())?;
-    }
-    disk::write(&card.logs().join(KILL_FILE), "")?;
-    if let Some(lease) =
-        Lease::of(card).filter(|lease| lease.is_here() && process::is_alive(lease.pid, lease.pid_start_time))
-    {
-        process::terminate(lease.pid)?;
-    }
-    process::wait_until(STOP_PATIENCE, || Ok(!Flock::is_held(&card.logs())?)).map(drop)
-}
-
-/// Gives a job another go: a failed one runs again, and one that the gate holds is looked at again.
-pub fn retry(board: &Board, id: &str) -> Result<Card> {
-    let mut card = job::lock_live_card(board, id)?;
-    // The user may be saying that they have logged in.
-    Rests::change(board, Rests::user_is_back)?;
-    trouble::clear(board, &card.id)?;
-    match card.state {
-        State::Failed => job::retry(board, &mut card)?,
-        State::Done => {
-            card.update(|meta| (meta.hold_reason, meta.next_undealt) = (None, meta.next.is_some()))?
-        }
-        State::Merged => bail!("{id} has merged already; deal a new card for more work"),
-        State::Pending | State::Running => {}
-    }
-    Ok(card.clone())
 }

@@ -1,19 +1,18 @@
 //! Runs set-up and checks on one commit, in the gate's own workspace.
 
 use std::io::Write;
-use std::time::Duration;
 
 use anyhow::Result;
 
 use crate::board::card::Card;
-use crate::disk::{self, KIB, MIB};
-use crate::factory::{Factory, Log};
-use crate::machine::Machine;
+use crate::disk::{self, KIB};
+use crate::factory::Factory;
+use crate::format::meta::Outcome;
 use crate::repo::git::{Git, short};
+use crate::shift::Log;
 use crate::workspace::Workspace;
 use crate::{format, process};
 
-const TICK: Duration = Duration::from_millis(20);
 /// How much of the end of a command's output is kept on each card.
 const KEPT_ON_FAILURE: u64 = 64 * KIB;
 const KEPT_ON_SUCCESS: u64 = 4 * KIB;
@@ -43,7 +42,8 @@ pub enum Checked {
 /// Runs the board's checks and then those of `cards` on `commit`, each command once, up to the first that
 /// fails. The output goes to each card's `logs/gate.log`.
 pub fn run(
-    (factory, machine, log): (&Factory, &Machine, &dyn Log),
+    factory: &Factory,
+    log: &dyn Log,
     git: &Git,
     commit: &str,
     cards: &[&Card],
@@ -66,7 +66,6 @@ pub fn run(
         }));
     }
     let output_file = factory.pool.dir().join("gate.log");
-    let limit = Duration::from_secs(config.timeout_seconds.get());
     let mut transcript = format!(
         "bop: testing {}, with {} job(s) on top of {}, at {}\n",
         short(commit),
@@ -77,20 +76,10 @@ pub fn run(
     let mut checked = Checked::Passed;
     for command in config.workspace.setup.iter().chain(checks) {
         disk::remove(&output_file)?;
-        let tree = workspace.spawn(&mut workspace.shell(machine, command, &output_file)?)?;
-        let ending = tree.supervise(TICK, |elapsed| {
-            Ok(if interrupt()? {
-                Some(None)
-            } else if elapsed >= limit {
-                Some(Some(format!("timed out after {} s (timeout_seconds in config.toml)", limit.as_secs())))
-            } else {
-                (disk::size(&output_file)? / MIB >= config.max_log_mb.get())
-                    .then(|| Some("was stopped, as its output passed max_log_mb".into()))
-            })
-        })?;
-        let how = match ending {
-            Err(None) => return Ok(Checked::Interrupted),
-            Err(how) => how,
+        let interruption = || Ok(interrupt()?.then(|| (Outcome::Interrupted, String::new())));
+        let how = match workspace.run_line(command, &output_file, interruption)? {
+            Err((Outcome::Interrupted, _)) => return Ok(Checked::Interrupted),
+            Err((_, how)) => Some(how),
             Ok(status) => (!status.success()).then(|| process::describe(status)),
         };
         let output =

@@ -12,10 +12,11 @@ use crate::board::card::Card;
 use crate::board::journal::Event;
 use crate::board::{Board, State, job, memory};
 use crate::disk::{self, Flock};
-use crate::factory::{Factory, Log};
+use crate::factory::Factory;
 use crate::format::meta::Run;
 use crate::repo::checkout::{self, Advance};
 use crate::repo::git::{Change, Git, Oid, branch_ref, short};
+use crate::shift::Log;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Landing {

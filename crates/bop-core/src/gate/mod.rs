@@ -11,7 +11,7 @@ mod stack;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 pub use self::candidate::awaits_approval;
 pub(crate) use self::land::lock_landing;
@@ -21,16 +21,15 @@ use crate::board::card::Card;
 use crate::board::index::Index;
 use crate::board::job::{self, Sequel};
 use crate::board::journal::Event;
-use crate::board::service::{Mode, Service};
-use crate::board::{Board, State, trouble};
-use crate::factory::{self, Factory, Log, Next, Shift};
+
+use crate::board::{State, trouble};
+use crate::factory::Factory;
 use crate::format::config::Config;
 use crate::format::meta::{Run, StageStatus};
 use crate::format::names;
-use crate::format::text::typed;
-use crate::machine::Machine;
 use crate::process;
 use crate::repo::git::{Git, Oid};
+use crate::shift::{Mode, Next, Shift};
 
 /// How often the things that hold a job up are looked at, where no event tells of them.
 const POLL: Duration = Duration::from_secs(2);
@@ -40,19 +39,6 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 /// While agents are at work, rounds begin no closer together than this, as each has a cost of its own.
 const GATHER: Duration = Duration::from_millis(700);
 const UPSTREAM_POLL: Duration = Duration::from_secs(30);
-
-/// With `only`, the gate sees to that card and leaves the others as they are.
-pub fn serve(board: &Board, machine: &Machine, mode: Mode, only: Option<&str>, log: &dyn Log) -> Result<()> {
-    let mark = format!("gate{}", names::digest_of(board.dir()));
-    let mut gate = Gate { only: only.map(String::from), ..Gate::default() };
-    factory::serve(Service::MergeGate, (board, machine), mode, log, |shift, after_death| {
-        if after_death {
-            process::end_marked(&mark)?;
-        }
-        process::mark_children(&mark);
-        gate.tick(shift)
-    })
-}
 
 /// Cards in `done/` that no card follows, and whose job has no card still running.
 fn last_cards(index: &Index) -> impl Iterator<Item = &Card> {
@@ -70,7 +56,7 @@ fn hands_off(index: &Index, card: &Card) -> bool {
 }
 
 /// Whether the card's last stage is done and nothing has been decided against it.
-fn is_finished(card: &Card) -> bool {
+pub(crate) fn is_finished(card: &Card) -> bool {
     let meta = &card.meta;
     meta.next.is_none() && meta.next_stage().is_none() && meta.failure_reason.is_none()
 }
@@ -83,29 +69,6 @@ pub(crate) fn has_work(index: &Index) -> bool {
     land::is_unfinished(&index.board)
         || last_cards(index)
             .any(|card| card.meta.hold_reason.is_none() && trouble::of(&index.board, card).is_none())
-}
-
-/// Lets an imported job run, or else clears a finished job's hold for the commit that its branch is at.
-pub fn approve(factory: &Factory, id: &str) -> Result<Card> {
-    if let Some(card) = job::end_quarantine(&factory.board, id)? {
-        return Ok(card);
-    }
-    let mut card = job::lock_live_card(&factory.board, id)?;
-    let (repo, git) = (&factory.repo, factory.repo.git());
-    match card.state {
-        State::Done if is_finished(&card) => {}
-        State::Merged => bail!("{id} has merged already"),
-        State::Failed => {
-            bail!("{id} has failed, so there is nothing to approve; `bop retry {}` runs it again", typed(id))
-        }
-        _ => bail!(
-            "{id} is not finished, and an approval is for a finished commit; approve it when it waits in done/"
-        ),
-    }
-    repo.refresh()?;
-    let commit = git.branch(&card.branch())?.map_or_else(|| repo.tip(&git), Ok)?;
-    card.update(|meta| (meta.approved_commit, meta.hold_reason) = (Some(commit), None))?;
-    Ok(card.clone())
 }
 
 /// When a held job is looked at again, apart from when its card or the settings change.
@@ -135,7 +98,7 @@ fn tips(factory: &Factory, git: &Git) -> Result<Tips> {
 }
 
 #[derive(Default)]
-struct Gate {
+pub(crate) struct Gate {
     only: Option<String>,
     holds: HashMap<String, Hold>,
     /// The settings under which the holds were decided.
@@ -152,7 +115,16 @@ struct Gate {
 }
 
 impl Gate {
-    fn tick(&mut self, shift: &mut Shift) -> Result<Next> {
+    pub fn new(only: Option<&str>) -> Self {
+        Self { only: only.map(String::from), ..Self::default() }
+    }
+
+    pub fn tick(&mut self, shift: &mut Shift) -> Result<Next> {
+        let mark = format!("gate{}", names::digest_of(shift.factory.board.dir()));
+        if shift.after_death {
+            process::end_marked(&mark)?;
+        }
+        process::mark_children(&mark);
         if land::is_unfinished(&shift.factory.board) {
             land::recover(&shift.factory, shift.log)?;
             shift.watch.rescan()?;

@@ -14,13 +14,14 @@ use super::{Gate, Retry, finished_jobs};
 use crate::board::State;
 use crate::board::card::Card;
 use crate::board::job::Sequel;
-use crate::board::service::{Mode, Service};
+
 use crate::disk::KIB;
-use crate::factory::Shift;
+use crate::dispatch;
 use crate::format::meta::{Outcome, Run};
 use crate::format::{self, some_of};
 use crate::repo::checkout::{Advance, Survey};
 use crate::repo::git::{Git, Oid};
+use crate::shift::{Mode, Shift};
 
 /// How much of the end of a failed check's output its agent is shown.
 const FINDINGS_BYTES: usize = 8 * KIB as usize;
@@ -265,7 +266,7 @@ impl<'a, 'b> Round<'a, 'b> {
     fn check(&mut self, commit: &str, jobs: &[usize]) -> Result<Checked> {
         let cards: Vec<_> = jobs.iter().map(|&job| &self.jobs[job].card).collect();
         let names: Vec<_> = cards.iter().map(|card| card.job()).collect();
-        let Shift { factory, machine, watch, log, mode, .. } = &mut *self.shift;
+        let Shift { factory, watch, log, mode, .. } = &mut *self.shift;
         log.info(&format!(
             "testing {}",
             if names.is_empty() { factory.repo.target.clone() } else { some_of(&names) }
@@ -274,7 +275,7 @@ impl<'a, 'b> Round<'a, 'b> {
         let may_restart = self.trials == 0 && !gate.restarted && *mode != Mode::Once;
         self.trials += 1;
         let mut changed = true;
-        checks::run((factory, machine, *log), &self.git, commit, &cards, || {
+        checks::run(factory, *log, &self.git, commit, &cards, || {
             changed |= watch.wait(Some(std::time::Duration::ZERO))?;
             // When the last agent is done, what it finished would wait out this run and then need another.
             // Starting over with everything ends sooner.
@@ -282,8 +283,8 @@ impl<'a, 'b> Round<'a, 'b> {
                 let is_new = |card: &Card| {
                     card.meta.hold_reason.is_none() && self.jobs.iter().all(|job| job.card.id != card.id)
                 };
-                gate.restarted = finished_jobs(&watch.index).any(is_new)
-                    && !factory.has_work(Service::Dispatcher, machine, &watch.index)?;
+                gate.restarted =
+                    finished_jobs(&watch.index).any(is_new) && !dispatch::has_work(factory, &watch.index)?;
                 return Ok(gate.restarted || watch.stopping);
             }
             Ok(watch.stopping)

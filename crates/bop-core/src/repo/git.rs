@@ -84,6 +84,11 @@ impl Git {
         Self { git_dir: Some(git_dir.to_owned()), ..Self::discover(tree) }
     }
 
+    /// The folder with the objects and refs.
+    pub fn dir(&self) -> &Path {
+        self.git_dir.as_ref().expect("only a git that was aimed `at` a repository is asked")
+    }
+
     /// The same repository, with another working tree.
     pub fn in_tree(&self, tree: &Path) -> Self {
         Self { tree: tree.to_owned(), ..self.clone() }
@@ -160,7 +165,7 @@ impl Git {
         if let Some(objects) = self.objects.get() {
             return Ok(objects);
         }
-        let objects = Objects::open(self.git_dir.as_ref().context("the repository is not known")?)?;
+        let objects = Objects::open(self.dir())?;
         Ok(self.objects.get_or_init(|| objects))
     }
 

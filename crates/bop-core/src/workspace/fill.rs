@@ -29,10 +29,10 @@ impl Workspace<'_> {
         }
         let mirror = self.mirror();
         mirror.check_out(commit, &self.contents.keep, &self.contents.kept)?;
-        disk::remove(&self.dir.join("tmp"))?;
+        disk::remove(&self.slot.dir.join("tmp"))?;
         self.fill_submodules(commit)?;
         self.copy_included(commit)?;
-        let tags = disk::if_found(fs_err::read(self.factory.pool.dir.join("tags")))?.unwrap_or_default();
+        let tags = disk::if_found(fs_err::read(self.factory.pool.dir().join("tags")))?.unwrap_or_default();
         let branches =
             [(repo.target.as_str(), target_tip)].into_iter().chain(branch.map(|branch| (branch, commit)));
         mirror.write_git_dir(&Seed { commit, branch, branches: branches.collect(), tags })?;

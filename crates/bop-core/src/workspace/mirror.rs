@@ -21,7 +21,7 @@ const MAX_PATHSPECS: usize = 32;
 
 pub struct Mirror {
     pub git: Git,
-    source: PathBuf,
+
     tree: PathBuf,
     index: PathBuf,
     /// The agent's git settings, in the syntax of a config file.
@@ -48,7 +48,7 @@ pub struct Snapshot {
 
 impl Mirror {
     /// `source` is git in the repository that the checkout is of.
-    pub fn new(repo: &Repo, source: &Git, git_dir: &Path, tree: &Path, index: &Path) -> Self {
+    pub fn new(repo: &Repo, source: &Git, tree: &Path, index: &Path) -> Self {
         // The user's ways of skipping files, and the limits of their disk, are about their own checkout.
         let whole_and_exact = [
             "core.sparseCheckout=false",
@@ -88,7 +88,7 @@ impl Mirror {
                 .map_or(section.to_owned(), |(section, sub)| format!("{section} {}", quoted(sub)));
             writeln!(settings, "[{section}]\n\t{name} = {}", quoted(value)).expect("a string takes any text");
         }
-        Self { git, source: git_dir.to_owned(), tree: tree.to_owned(), index: index.to_owned(), settings }
+        Self { git, tree: tree.to_owned(), index: index.to_owned(), settings }
     }
 
     /// Leaves the files of `commit`, and what `keep` matches if git ignores it or `kept` names it.
@@ -154,7 +154,7 @@ impl Mirror {
             seed.branches.iter().map(|(name, commit)| format!("{commit} refs/heads/{name}\n")).collect();
         fs_err::write(dir.join("packed-refs"), [branches.as_bytes(), &seed.tags].concat())?;
         self.lend_objects()?;
-        disk::if_found(fs_err::copy(self.source.join("shallow"), dir.join("shallow")))?;
+        disk::if_found(fs_err::copy(self.git.dir().join("shallow"), dir.join("shallow")))?;
         fs_err::copy(&self.index, dir.join("index"))?;
         // git trusts an entry only if it is older than the index, so the copy must not look newer.
         let written = fs_err::metadata(&self.index)?.modified()?;
@@ -167,7 +167,7 @@ impl Mirror {
         patterns: &[String],
         files: impl IntoIterator<Item = &'p PathBuf>,
     ) -> Result<()> {
-        let users = disk::if_found(fs_err::read(self.source.join("info/exclude")))?.unwrap_or_default();
+        let users = disk::if_found(fs_err::read(self.git.dir().join("info/exclude")))?.unwrap_or_default();
         let mut lines = String::from_utf8_lossy(&users).into_owned();
         lines.extend(patterns.iter().map(|pattern| format!("\n{pattern}")));
         for file in files {
@@ -227,7 +227,8 @@ impl Mirror {
 
     /// Lets the agent's git read the repository's objects.
     pub fn lend_objects(&self) -> Result<()> {
-        let (objects, file) = (self.source.join("objects"), self.tree.join(".git/objects/info/alternates"));
+        let (objects, file) =
+            (self.git.dir().join("objects"), self.tree.join(".git/objects/info/alternates"));
         ensure!(self.has_git_dir(), "the workspace has no repository");
         Ok(fs_err::write(file, objects.as_os_str().as_encoded_bytes())?)
     }

@@ -74,7 +74,7 @@ impl Workspace<'_> {
 
     /// A commit of the files as they are, for which the agent need not pause. There is none before it has started.
     pub fn checkpoint(&self) -> Result<Option<Oid>> {
-        let claim: Option<Claim> = disk::read_json(&self.factory.pool.claim_path(self.slot))?;
+        let claim: Option<Claim> = disk::read_json(&self.slot.claim)?;
         let Some(Work { to, contents, .. }) = claim.and_then(|claim| claim.work) else { return Ok(None) };
         self.mirror().checkpoint(&contents, &to.message).map(Some)
     }

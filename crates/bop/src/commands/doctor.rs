@@ -7,13 +7,13 @@ use anyhow::{Result, bail};
 use bop_core::board::index::Index;
 use bop_core::board::service::Service;
 use bop_core::board::{Board, Settings, State};
+use bop_core::confinement::Confinement;
 use bop_core::disk::{self, KIB};
 use bop_core::dispatch::providers::{Adapter, Rests};
 use bop_core::dispatch::{cluster, lease};
 use bop_core::factory::Factory;
 use bop_core::format::config::Executor;
 use bop_core::repo;
-use bop_core::workspace::sandbox::Confinement;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -118,7 +118,7 @@ fn examine(app: &App) -> Result<Vec<Finding>> {
     }
     findings.extend(factory.iter().flat_map(examine_factory));
     let confinement = factory.as_ref().map(|factory| factory.confinement.clone());
-    findings.push(match confinement.unwrap_or_else(|| Confinement::probe(&settings.config.sandbox)) {
+    findings.push(match confinement.unwrap_or_else(|| Confinement::probe(settings.config.sandbox.enabled)) {
         Confinement::Bubblewrap(_) => Level::Ok.of("confinement", "bubblewrap works"),
         Confinement::SandboxExec => Level::Ok.of("confinement", "sandbox-exec works"),
         Confinement::Off => Level::Warning.of(
@@ -248,7 +248,7 @@ fn examine_agents(settings: &Settings, factory: Option<&Factory>) -> Result<Vec<
                     Err(error) => Level::Warning.of(name, error).or_fix("install it again"),
                 }
             }
-            Some(factory) => match Adapter::resolve(factory, &machine, name, None) {
+            Some(factory) => match Adapter::resolve(factory, name, None) {
                 Ok(_) => Level::Ok.of(name, "its command is there"),
                 Err(why) => Level::Error.of(name, why.reason).or_fix("correct config.toml or providers.json"),
             },

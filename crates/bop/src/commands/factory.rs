@@ -90,7 +90,7 @@ fn install(app: &App, variables: &[String]) -> Result<()> {
 fn start(app: &App, board: &Board) -> Result<()> {
     let installation = installed(board)?;
     keys::read(&installation.keys_file())?;
-    Rests::change(board, Rests::user_is_back)?;
+    Rests::user_is_back(board)?;
     installation.start()?;
     let is_up = || -> Result<bool> {
         let reports = installation.reports(board)?;

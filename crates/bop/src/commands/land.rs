@@ -3,12 +3,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bop_core::board::card::Card;
-use bop_core::board::service::{Mode, Service};
+use bop_core::board::service::Service;
 use bop_core::board::watch::Watch;
 use bop_core::board::{Board, State, job, trouble};
-use bop_core::factory::Log;
-use bop_core::gate::{self, by_hand};
+use bop_core::gate::by_hand;
 use bop_core::repo::git::short;
+use bop_core::serve;
+use bop_core::shift::{Log, Mode};
 use serde_json::json;
 
 use super::run::EXIT_INTERRUPTED;
@@ -120,7 +121,7 @@ fn see_through(board: &Board, id: &str) -> Result<Card> {
             return Ok(card);
         }
         if Service::MergeGate.owner(board)?.is_none()
-            && let Err(error) = gate::serve(board, &machine()?, Mode::Once, Some(id), &Warnings)
+            && let Err(error) = serve::merge_gate(board, &machine()?, Mode::Once, Some(id), &Warnings)
         {
             // Another gate may have been quicker to the lock.
             ensure!(Service::MergeGate.owner(board)?.is_some(), error);

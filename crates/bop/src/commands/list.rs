@@ -5,9 +5,9 @@ use bop_core::board::index::Index;
 use bop_core::repo::git::short;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+use crate::App;
 use crate::ui::{self, BOLD, DIM, PLAIN};
 use crate::views::overview::{self, Row};
-use crate::{App, machine};
 
 const RECENT: usize = 50;
 
@@ -43,7 +43,7 @@ impl Args {
                 && self.label.as_ref().is_none_or(has)
         };
         let index = Index::read(&board)?;
-        let mut rows = overview::rows(&index, &machine()?, index.all().filter(|card| is_wanted(card)))?;
+        let mut rows = overview::rows(&index, index.all().filter(|card| is_wanted(card)))?;
         let mut has_more = false;
         if in_state(State::Merged) && !(self.all || app.json || self.team.is_some() || self.label.is_some()) {
             let recent = overview::merged_jobs(&board, RECENT + 1)?;

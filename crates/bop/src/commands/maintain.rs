@@ -8,8 +8,8 @@ use bop_core::board::{Board, State, logs};
 use bop_core::disk;
 use bop_core::factory::Factory;
 use bop_core::format::some_of;
+use bop_core::prune::{self, Slot};
 use bop_core::repo::git::Oid;
-use bop_core::workspace::prune::{self, Slot};
 use indicatif::{HumanBytes, ProgressBar, ProgressIterator, ProgressStyle};
 use serde::Serialize;
 
@@ -114,12 +114,12 @@ impl Args {
         let slots = prune::slots(factory)?;
         let bar = progress_bar("Workspaces", slots.len())?;
         for slot in slots.into_iter().progress_with(bar.clone()) {
-            match report.unless_failed(&bar, prune::slot(factory, &slot, DAY * self.days, self.dry_run)) {
-                Some(Slot::Pruned(bytes)) => {
-                    report.workspaces.push(slot.1);
+            match report.unless_failed(&bar, prune::slot(factory, slot, DAY * self.days, self.dry_run)) {
+                Some(Slot::Pruned(dir, bytes)) => {
+                    report.workspaces.push(dir);
                     report.workspace_bytes += bytes;
                 }
-                Some(Slot::Unsaved(job)) => _ = report.unsaved.insert(slot.1, job),
+                Some(Slot::Unsaved(dir, job)) => _ = report.unsaved.insert(dir, job),
                 Some(Slot::Needed) | None => {}
             }
         }

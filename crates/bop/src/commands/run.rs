@@ -12,7 +12,6 @@ use bop_core::board::watch::Watch;
 use bop_core::board::{Board, State};
 use bop_core::dispatch::providers::Rests;
 use bop_core::factory::Factory;
-use bop_core::machine::Machine;
 use bop_core::process;
 
 use self::progress::Progress;
@@ -67,8 +66,7 @@ impl Args {
         } else {
             app.board()?
         };
-        let machine = machine()?;
-        let mut factory = Factory::open(&board, &machine)?;
+        let mut factory = Factory::open(&board, &machine()?)?;
         let mut progress = Progress::new(&board, app.json)?;
         if let Some(goal) = &self.goal {
             let is_card = board.card_named(goal, &State::LIVE)?.is_some();
@@ -83,7 +81,7 @@ impl Args {
         if self.zellij && Session::current().is_none() {
             return start_session(app, &board, self.max_workers).map(|()| ExitCode::SUCCESS);
         }
-        Rests::change(&board, Rests::user_is_back)?;
+        Rests::user_is_back(&board)?;
         zellij::open_tabs(&board);
         let _awake = Awake::held();
 
@@ -98,12 +96,12 @@ impl Args {
                 // A gate that found no dispatcher would take the board for drained.
                 let mut may_start = true;
                 for supervised in &mut services {
-                    may_start &= supervised.keep_running(&factory, &machine, &watch, may_start)?;
+                    may_start &= supervised.keep_running(&factory, &watch, may_start)?;
                 }
                 progress.update(&watch.index)?;
                 let has_work = |index: &_| {
-                    Ok(factory.has_work(Service::Dispatcher, &machine, index)?
-                        || factory.has_work(Service::MergeGate, &machine, index)?)
+                    Ok(Service::Dispatcher.has_work(&factory, index)?
+                        || Service::MergeGate.has_work(&factory, index)?)
                 };
                 if services.iter().all(|supervised| supervised.child.is_none())
                     && watch.confirm(|index| has_work(index).map(|work: bool| !work))?
@@ -118,7 +116,7 @@ impl Args {
         services.iter_mut().try_for_each(|supervised| supervised.stop(&board))?;
         followed?;
         watch.rescan()?;
-        progress.finish(&watch.index, &machine, watch.stopping)
+        progress.finish(&watch.index, watch.stopping)
     }
 }
 
@@ -143,13 +141,7 @@ struct Supervised {
 
 impl Supervised {
     /// Starts the service if it is wanted and nobody runs it. Returns whether it is past starting up.
-    fn keep_running(
-        &mut self,
-        factory: &Factory,
-        machine: &Machine,
-        watch: &Watch,
-        may_start: bool,
-    ) -> Result<bool> {
+    fn keep_running(&mut self, factory: &Factory, watch: &Watch, may_start: bool) -> Result<bool> {
         let (service, board) = (self.service, &factory.board);
         if let Some(status) = self.child.as_ref().and_then(|(_, exit)| exit.try_recv().ok()) {
             self.child = None;
@@ -160,11 +152,8 @@ impl Supervised {
             return Ok(true);
         }
         // Each gets one start whatever the board says, as what held a job up may have passed.
-        if self.child.is_none()
-            && may_start
-            && (!self.started || factory.has_work(service, machine, &watch.index)?)
-        {
-            let mut command = process::command(&machine.program);
+        if self.child.is_none() && may_start && (!self.started || service.has_work(factory, &watch.index)?) {
+            let mut command = process::command(&factory.machine.program);
             command.args([service.name(), "--drain", "--attached", "--cards-dir"]).arg(board.dir());
             let workers = self.max_workers.filter(|_| service == Service::Dispatcher);
             command.args(workers.map(|workers| format!("--max-workers={workers}")));

@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 use std::thread;
 
 use anyhow::Result;
-use bop_core::board::service::Mode;
 use bop_core::dispatch::cluster::pod;
-use bop_core::{dispatch, gate, process};
+use bop_core::shift::Mode;
+use bop_core::{dispatch, process, serve};
 
 use crate::ui::ServiceLog;
 use crate::{App, machine};
@@ -61,7 +61,7 @@ impl Dispatcher {
         if !self.duration.attached {
             crate::desktop::zellij::open_tabs(&board);
         }
-        dispatch::serve(
+        serve::dispatcher(
             &board,
             &machine()?,
             self.duration.mode(),
@@ -80,12 +80,12 @@ pub struct MergeGate {
 
 impl MergeGate {
     pub fn run(self, app: &App) -> Result<()> {
-        gate::serve(&app.board()?, &machine()?, self.duration.mode(), None, &ServiceLog)
+        serve::merge_gate(&app.board()?, &machine()?, self.duration.mode(), None, &ServiceLog)
     }
 }
 
 pub fn runner() -> Result<()> {
-    dispatch::runner::run(&serde_json::from_reader(BufReader::new(io::stdin()))?, &machine()?)
+    dispatch::runner::run(serde_json::from_reader(BufReader::new(io::stdin()))?, machine()?)
 }
 
 /// Makes a run's attempt in its pod. A Job starts it

@@ -6,7 +6,7 @@ use bop_core::board::service::Service;
 use bop_core::board::{Board, State, job};
 use bop_core::disk;
 use bop_core::repo::git::short;
-use bop_core::{dispatch, gate, process};
+use bop_core::{process, steer};
 use serde_json::json;
 
 use crate::{App, ui, variable};
@@ -33,7 +33,7 @@ pub struct Approve {
 impl Approve {
     pub fn run(self, app: &App) -> Result<()> {
         let factory = app.factory()?;
-        let card = gate::approve(&factory, &self.id)?;
+        let card = steer::approve(&factory, &self.id)?;
         let (job, id) = (card.job(), ui::typed(card.job()));
         let (text, next) = match (&card.meta.approved_commit, card.state) {
             (Some(commit), _) => (format!("Approved {job} at {}.", short(commit)), Some(Service::MergeGate)),
@@ -57,7 +57,7 @@ pub struct Kill {
 impl Kill {
     pub fn run(self, app: &App) -> Result<()> {
         let board = app.board()?;
-        let card = dispatch::kill(&board, &crate::machine()?, &self.id)?;
+        let card = steer::kill(&board, &crate::machine()?, &self.id)?;
         let (job, id) = (card.job(), ui::typed(card.job()));
         let text =
             format!("{job} is stopped, and is in failed/. `bop retry {id}` goes on from its work so far.");
@@ -77,7 +77,7 @@ pub struct Retry {
 impl Retry {
     pub fn run(self, app: &App) -> Result<()> {
         let board = app.board()?;
-        let card = dispatch::retry(&board, &self.id)?;
+        let card = steer::retry(&board, &self.id)?;
         let (job, stage) = (card.job(), card.meta.stage());
         let (text, next) = match card.state {
             State::Pending => {

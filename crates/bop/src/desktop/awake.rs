@@ -5,9 +5,8 @@ use std::process::{Child, Command, Stdio};
 use anyhow::Result;
 use bop_core::board::State;
 use bop_core::board::index::Index;
-use bop_core::board::service::Service;
 use bop_core::factory::Factory;
-use bop_core::process;
+use bop_core::{process, serve};
 
 use super::{IS_MAC, run};
 use crate::{machine, ui};
@@ -63,13 +62,6 @@ fn has_work(index: &Index) -> Result<bool> {
     if has(State::Running) || !(has(State::Pending) || has(State::Done)) {
         return Ok(has(State::Running));
     }
-    let machine = machine()?;
-    // The services wait for the user then, and say why.
-    let Ok(factory) = Factory::open(&index.board, &machine) else { return Ok(false) };
-    for service in Service::ALL {
-        if service.owner(&index.board)?.is_some() && factory.has_work(service, &machine, index)? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    // If it cannot be opened, the services wait for the user, and say why.
+    Factory::open(&index.board, &machine()?).map_or(Ok(false), |factory| serve::is_busy(&factory, index))
 }

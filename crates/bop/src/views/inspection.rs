@@ -13,7 +13,6 @@ use serde_json::value::RawValue;
 
 use super::log;
 use super::overview::{self, Row};
-use crate::machine;
 
 const LOG_LINES: usize = 15;
 
@@ -47,7 +46,7 @@ impl Inspection {
             }
             let index = Index::around(board, &cards)?;
             // Otherwise it has moved since it was found.
-            if let Some(row) = overview::rows(&index, &machine()?, index.at(&card.dir))?.pop() {
+            if let Some(row) = overview::rows(&index, index.at(&card.dir))?.pop() {
                 break (cards, card, row);
             }
         };

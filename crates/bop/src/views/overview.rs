@@ -14,11 +14,10 @@ use bop_core::dispatch::{cluster, lease};
 use bop_core::factory::Factory;
 use bop_core::format::meta::Subtask;
 use bop_core::gate;
-use bop_core::machine::Machine;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::ui;
+use crate::{machine, ui};
 
 /// Asking each of a large archive's folders for its age would take longer than a view may.
 const MAX_DATED: usize = 3000;
@@ -102,11 +101,7 @@ impl Row {
 }
 
 /// Rows for `cards`, which are in `index`.
-pub fn rows<'a>(
-    index: &'a Index,
-    machine: &Machine,
-    cards: impl IntoIterator<Item = &'a Card>,
-) -> Result<Vec<Row>> {
+pub fn rows<'a>(index: &'a Index, cards: impl IntoIterator<Item = &'a Card>) -> Result<Vec<Row>> {
     let cards: Vec<_> = cards.into_iter().collect();
     let board = &index.board;
     if cards.len() > MAX_LOOKED_UP {
@@ -114,11 +109,10 @@ pub fn rows<'a>(
     }
     // Opening the repository costs more than all the rest, and only cards that wait need it.
     let waits = cards.iter().any(|card| matches!(card.state, State::Pending | State::Done));
-    let factory = waits.then(|| Factory::open(board, machine)).transpose();
+    let factory = waits.then(|| Factory::open(board, &machine()?)).transpose();
     let trouble = factory.as_ref().err().map(|error| format!("{error:#}"));
     let factory = factory.unwrap_or_default();
-    let planner =
-        factory.as_ref().map(|factory| Planner::new(factory, machine, index, &mut Today::new(board)));
+    let planner = factory.as_ref().map(|factory| Planner::new(factory, index, &mut Today::new(board)));
     let mut planner = planner.transpose()?;
     let [dispatcher, merge_gate] = Service::ALL.map(|service| service.owner(board));
     let (dispatching, gating) = (dispatcher?.is_some(), merge_gate?.is_some());

@@ -13,7 +13,6 @@ use jiff::SignedDuration;
 use serde::Serialize;
 
 use super::overview::{self, Row};
-use crate::machine;
 
 pub const MAX_LANDINGS: usize = 200;
 
@@ -54,7 +53,7 @@ impl Status {
                 *teams.entry(team).or_insert_with(none).entry(state).or_default() += cards;
             }
         }
-        let rows = overview::rows(&index, &machine()?, overview::live_jobs(&index))?;
+        let rows = overview::rows(&index, overview::live_jobs(&index))?;
         let job = |row: Row| Job { usage: overview::job_usage(&index, &row.job), row };
         let pid = |service: Service| Ok((service.name(), service.owner(board)?.map(|owner| owner.pid)));
         let mut warnings =

@@ -19,7 +19,7 @@ use axum::{Form, Router};
 use bop_core::board::Board;
 use bop_core::board::index::Index;
 use bop_core::factory::Factory;
-use bop_core::{dispatch, gate};
+use bop_core::steer;
 use serde::Deserialize;
 use tokio::sync::watch;
 use tokio_stream::StreamExt;
@@ -149,9 +149,9 @@ async fn changes(State(server): Shared) -> impl IntoResponse {
 async fn steer(server: Shared, Path((id, action)): Path<(String, String)>) -> Response {
     respond(server, move |site| {
         match action.as_str() {
-            "approve" => gate::approve(&Factory::open(site.board, &machine()?)?, &id)?,
-            "retry" => dispatch::retry(site.board, &id)?,
-            "kill" => dispatch::kill(site.board, &machine()?, &id)?,
+            "approve" => steer::approve(&Factory::open(site.board, &machine()?)?, &id)?,
+            "retry" => steer::retry(site.board, &id)?,
+            "kill" => steer::kill(site.board, &machine()?, &id)?,
             _ => bail!("{action:?} is not one of approve, retry and kill"),
         };
         Ok(Redirect::to(&format!("/{}", site.query)))

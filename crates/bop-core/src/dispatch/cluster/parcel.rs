@@ -27,10 +27,10 @@ use super::{POD_DIR, card_dir};
 use crate::board::Settings;
 use crate::board::card::Card;
 use crate::disk::{self, MIB};
-use crate::dispatch::attempt::Route;
+use crate::dispatch::attempt::{Ending, Route};
 use crate::dispatch::prompt;
 use crate::dispatch::providers::Adapter;
-use crate::dispatch::settle::Ending;
+
 use crate::factory::Factory;
 use crate::format::config::Executor;
 use crate::repo::Repo;

@@ -19,17 +19,18 @@ use super::wire::{self, Answer, Ask, LINGER, LOGS, MAX_PIECE, SILENCE, Span};
 use crate::board::Board;
 use crate::board::card::Card;
 use crate::disk;
-use crate::dispatch::attempt::{Attempt, Stop};
+use crate::dispatch::attempt::{Attempt, Ending};
 use crate::dispatch::providers::Adapter;
-use crate::dispatch::settle::Ending;
+
+use crate::confinement::Confinement;
 use crate::factory::Factory;
 use crate::format::meta::Outcome;
 use crate::format::report::Report;
 use crate::machine::Machine;
+use crate::pool::Pool;
 use crate::process::{self, StopSignal};
 use crate::repo;
-use crate::workspace::sandbox::Confinement;
-use crate::workspace::{Pool, Workspace};
+use crate::workspace::{Stop, Workspace};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -96,18 +97,24 @@ fn reason_to_stop(signal: &StopSignal) -> Option<Stop> {
 
 fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work> {
     let (board, route) = (Board::at(&file("order/board"))?, &order.route);
-    let machine = &Machine { cache: file("cache"), ..machine.clone() };
+    let machine = Machine { cache: file("cache"), ..machine.clone() };
     let card = &Card::read(&board, &order.card).context("the order has no card")?;
     fs_err::create_dir_all(card.output())?;
-    let (pool, repo) = (Pool::of(machine, &board, &order.repo)?, order.repo.clone());
-    let factory =
-        &Factory { board, settings: order.settings.clone(), repo, confinement: Confinement::Off, pool };
+    let (pool, repo) = (Pool::of(&machine, &board, &order.repo)?, order.repo.clone());
+    let factory = &Factory {
+        machine,
+        board,
+        settings: order.settings.clone(),
+        repo,
+        confinement: Confinement::Off,
+        pool,
+    };
     let git = factory.repo.git();
 
     if let Some(commit) = &order.adapter_commit {
         git.run(&["read-tree", "--reset", "-u", commit])?;
     }
-    let mut adapter = match Adapter::resolve(factory, machine, &order.provider, order.model.as_deref()) {
+    let mut adapter = match Adapter::resolve(factory, &order.provider, order.model.as_deref()) {
         Ok(adapter) => adapter,
         Err(unusable) => {
             let report = Report { needs_user: Some(true), ..Report::default() };
@@ -154,8 +161,7 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
         })
     };
     let workspace = Workspace::from_slot(order.slot, factory, &git, card.job(), &route.run_id)?;
-    let (ending, saved) =
-        Attempt { factory, machine, adapter: &adapter, card, route, interruption }.make(workspace);
+    let (ending, saved) = Attempt { factory, adapter: &adapter, card, route, interruption }.make(workspace);
     let saved =
         saved.map_err(|error| anyhow!("only a checkpoint of its work is kept: {}", error.root_cause()))?;
     if let Some(trouble) = saved.trouble {

@@ -1,8 +1,7 @@
 //! The host's side of a run in a pod.
 //!
-//! `<pool>/pods/<slot>/run.json` is written before the Job is made and removed after it is deleted, so whoever
-//! finds one that nobody holds can finish what its runner began. Results are only ever fetched by way of that
-//! record. A pod that has been given up is never asked again, so nothing that it does later counts.
+//! The slot's claim is written before the Job is made and removed after it is deleted. Results are only ever
+//! fetched by way of it. A pod that has been given up is never asked again, so nothing that it does later counts.
 
 use std::fs::File;
 use std::io::Write;
@@ -18,16 +17,15 @@ use super::parcel::{Order, Repository, Work};
 use super::wire::{self, Answer, Ask, LINGER, LOGS, SILENCE, Span};
 use super::{Refusal, WAITING_FILE};
 use crate::board::card::Card;
-use crate::disk::{self, Flock};
-use crate::dispatch::attempt::Route;
+use crate::disk::{self};
+use crate::dispatch::attempt::{Ending, Route};
 use crate::dispatch::providers::Adapter;
-use crate::dispatch::settle::Ending;
+use crate::pool::Slot;
+
 use crate::factory::Factory;
 use crate::format::meta::Outcome;
 use crate::workspace::Saved;
 
-const FOLDER: &str = "pods";
-const RECORD: &str = "run.json";
 /// A pod that has not answered for this long has stopped its agent, with time to spare.
 const LOST_AFTER: Duration = SILENCE.saturating_add(Duration::from_secs(10));
 /// How often in a row a pod must fail to answer while the API server is there.
@@ -48,9 +46,8 @@ struct Record {
 
 pub struct Remote<'a> {
     factory: &'a Factory,
-    /// Its time of change is no earlier than the pod's last answer.
-    dir: PathBuf,
-    lock: Flock,
+    /// Its folder's time of change is no earlier than the pod's last answer.
+    slot: Slot,
     record: Record,
     ask: Ask,
     /// Until the pod has it.
@@ -61,15 +58,15 @@ pub struct Remote<'a> {
 }
 
 impl<'a> Remote<'a> {
-    fn new(factory: &'a Factory, dir: PathBuf, lock: Flock, record: Record) -> Result<Self> {
+    fn new(factory: &'a Factory, slot: Slot, record: Record) -> Result<Self> {
         let sizes = log_sizes(&record.card)?;
         let ask = Ask {
             logs: array::from_fn(|log| sizes[log].saturating_sub(record.logs_before[log])),
             ..Ask::default()
         };
-        // Not in `dir`, whose time this would change.
+        // Not in the slot, whose time this would change.
         let parcel = tempfile::tempfile_in(factory.pool.dir())?;
-        Ok(Self { factory, dir, lock, record, ask, order: None, parcel, connection: None })
+        Ok(Self { factory, slot, record, ask, order: None, parcel, connection: None })
     }
 
     pub(crate) fn run(
@@ -79,8 +76,8 @@ impl<'a> Remote<'a> {
         route: &Route,
         is_stopped: &dyn Fn() -> bool,
     ) -> Result<(Ending, Saved)> {
-        let (slot, dir, lock) = free_slot(factory)?;
-        let order = Order::new(factory, card, adapter, route, slot)?;
+        let slot = factory.pool.pods().take_free(1)?;
+        let order = Order::new(factory, card, adapter, route, slot.number)?;
         let record = Record {
             job_id: card.job().to_owned(),
             card: card.dir.clone(),
@@ -90,7 +87,7 @@ impl<'a> Remote<'a> {
             logs_before: log_sizes(&card.dir)?,
             work: Work::default(),
         };
-        let mut remote = Self::new(factory, dir, lock, record)?;
+        let mut remote = Self::new(factory, slot, record)?;
         remote.write_record()?;
         let patience: Patience = &|reason| {
             if !is_stopped() {
@@ -119,40 +116,31 @@ impl<'a> Remote<'a> {
 
     /// Stops the pods whose runners have died, those of `job` or all, and saves their work.
     pub(crate) fn salvage(factory: &'a Factory, job: Option<&str>) -> Result<Vec<String>> {
-        let (mut notes, impatience): (_, Patience) = (Vec::new(), &|_| Ok(false));
-        for dir in disk::entries(&factory.pool.dir().join(FOLDER))? {
-            let read = || disk::read_json::<Record>(&dir.join(RECORD));
-            let is_wanted = |record: &Record| job.is_none_or(|job| record.job_id == job);
-            if !read()?.is_some_and(|record| is_wanted(&record)) {
-                continue;
-            }
-            // Whoever holds the record of this very job is saving its work, which takes a moment.
-            let lock = if job.is_some() { Flock::wait(&dir)? } else { Flock::try_take(&dir)? };
-            let Some((lock, record)) = lock.zip(read()?.filter(is_wanted)) else { continue };
-            let mut remote = Self::new(factory, dir, lock, record)?;
+        let impatience: Patience = &|_| Ok(false);
+        factory.pool.pods().salvage(job, |slot, record| {
+            let mut remote = Self::new(factory, slot, record)?;
             // In the end the pod exits by itself, also in a cluster that cannot be reached.
             if remote.record.work.ending.is_none() && remote.silence()? < LINGER {
                 remote.follow(None, &|| true, impatience)?;
             }
-            notes.extend(remote.finish(impatience)?.1.notes);
-        }
-        Ok(notes)
+            Ok(remote.finish(impatience)?.1.notes)
+        })
     }
 
     fn write_record(&self) -> Result<()> {
-        disk::write(&self.dir.join(RECORD), disk::json(&self.record)?)
+        disk::write(&self.slot.claim, disk::json(&self.record)?)
     }
 
     /// How long ago the pod last answered, at most.
     fn silence(&self) -> Result<Duration> {
-        Ok(self.lock.folder().metadata()?.modified()?.elapsed().unwrap_or_default())
+        Ok(self.slot.lock.folder().metadata()?.modified()?.elapsed().unwrap_or_default())
     }
 
     /// The order is packed while the pod starts.
     fn start(&mut self, card: &Card, order: &Order, patience: Patience) -> Result<Option<String>> {
         let (factory, job) = (self.factory, &self.record.job);
         job.patiently(patience, || job.create(factory, &card.id, order.longest_run(card)))?;
-        let packed = order.pack(factory, card, &self.dir)?;
+        let packed = order.pack(factory, card, &self.slot.dir)?;
         self.ask.order.length = packed.metadata()?.len();
         self.order = Some(packed);
         job.started(factory, patience)
@@ -211,7 +199,7 @@ impl<'a> Remote<'a> {
                 Ok(answered) => answered,
                 Err(error) => return Ok(Err(error)),
             };
-            self.lock.folder().set_modified(SystemTime::now())?;
+            self.slot.lock.folder().set_modified(SystemTime::now())?;
             self.ask.heard = Some(answer.now);
             self.ask.order.offset += piece[0].len() as u64;
             if answer.has_order {
@@ -242,8 +230,13 @@ impl<'a> Remote<'a> {
         self.ask.work.store(piece, &self.parcel)?;
         if self.ask.work.is_at_end() {
             let Record { card, repositories, route, work, .. } = &mut self.record;
-            let fetched =
-                Work::unpack(&self.parcel, repositories, &route.run_id, &card.join("output"), &self.dir)?;
+            let fetched = Work::unpack(
+                &self.parcel,
+                repositories,
+                &route.run_id,
+                &card.join("output"),
+                &self.slot.dir,
+            )?;
             *work = Work { commit: fetched.commit.or(work.commit.take()), ..fetched };
             self.write_record()?;
         }
@@ -252,7 +245,7 @@ impl<'a> Remote<'a> {
 
     /// Puts what was last fetched on the job's branch, and lets the pod go.
     fn finish(self, patience: Patience) -> Result<(Option<Ending>, Saved)> {
-        let Self { factory, dir, record: Record { card, job, route, work, .. }, mut connection, .. } = self;
+        let Self { factory, slot, record: Record { card, job, route, work, .. }, mut connection, .. } = self;
         let mut saved = match work.commit {
             Some(commit) => route.to.deliver(
                 factory,
@@ -273,7 +266,7 @@ impl<'a> Remote<'a> {
             saved.notes.push(format!("its Job is left to end by itself: {error:#}"));
         }
         disk::remove(&card.join("logs").join(WAITING_FILE))?;
-        disk::remove(&dir.join(RECORD))?;
+        disk::remove(&slot.claim)?;
         Ok((work.ending, saved))
     }
 }
@@ -281,21 +274,4 @@ impl<'a> Remote<'a> {
 fn log_sizes(card: &Path) -> Result<[u64; 3]> {
     let [setup, stdout, stderr] = LOGS.map(|name| disk::size(&card.join("logs").join(name)));
     Ok([setup?, stdout?, stderr?])
-}
-
-/// The number is the pod's `BOP_SLOT`.
-fn free_slot(factory: &Factory) -> Result<(usize, PathBuf, Flock)> {
-    factory.pool.make_dir()?;
-    for slot in 1.. {
-        let dir = factory.pool.dir().join(FOLDER).join(slot.to_string());
-        disk::make_dir(&dir)?;
-        let is_free = || !dir.join(RECORD).exists();
-        if is_free()
-            && let Some(lock) = Flock::try_take(&dir)?
-            && is_free()
-        {
-            return Ok((slot, dir, lock));
-        }
-    }
-    unreachable!("there are more slots than runs")
 }

@@ -14,7 +14,6 @@ use bop_core::dispatch::cluster;
 use bop_core::dispatch::providers::Rests;
 use bop_core::format::meta::{Outcome, Run};
 use bop_core::format::{self, shorten};
-use bop_core::machine::Machine;
 use bop_core::repo::git::short;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use jiff::Timestamp;
@@ -156,10 +155,10 @@ impl Progress {
     }
 
     /// Reports on the run, and returns its exit code.
-    pub fn finish(mut self, index: &Index, machine: &Machine, interrupted: bool) -> Result<ExitCode> {
+    pub fn finish(mut self, index: &Index, interrupted: bool) -> Result<ExitCode> {
         self.read_journal()?;
         self.footer.finish_and_clear();
-        let rows = overview::rows(index, machine, overview::live_jobs(index))?;
+        let rows = overview::rows(index, overview::live_jobs(index))?;
         let select =
             |wanted: &dyn Fn(&Row) -> bool| rows.iter().filter(|row| wanted(row)).collect::<Vec<_>>();
         let failed = select(&|row| row.state == State::Failed && self.failed.contains(&row.job));

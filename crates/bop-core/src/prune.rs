@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Claim, GATE_SLOT};
 use crate::board::State;
 use crate::board::card::Card;
-use crate::disk::{self, Flock};
+use crate::disk::{self};
 use crate::factory::Factory;
 use crate::gate;
+use crate::pool::GATE_SLOT;
 use crate::repo::checkout;
 use crate::repo::git::{Git, Oid, branch_ref};
 
@@ -21,30 +21,27 @@ const DOOMED: &str = ".pruned";
 
 pub enum Slot {
     /// It was spare, and took this many bytes.
-    Pruned(u64),
+    Pruned(PathBuf, u64),
     /// It has a claim and no runner, so it may hold work of this job's that is saved nowhere else.
-    Unsaved(String),
+    Unsaved(PathBuf, String),
     Needed,
 }
 
-/// The folders of the slots for runs. The gate's is never spare.
-pub fn slots(factory: &Factory) -> Result<Vec<(usize, PathBuf)>> {
-    let mut slots = factory.pool.slots()?;
-    slots.retain(|(slot, _)| *slot != GATE_SLOT);
-    slots.sort();
-    Ok(slots)
+/// The slots for runs. The gate's is never spare.
+pub fn slots(factory: &Factory) -> Result<Vec<usize>> {
+    Ok(factory.pool.workspaces().numbers()?.into_iter().filter(|&number| number != GATE_SLOT).collect())
 }
 
 /// Empties a slot that is past `max_workers` or has not been used for `age`. Its folder, the lock, stays.
-pub fn slot(factory: &Factory, (slot, dir): &(usize, PathBuf), age: Duration, dry_run: bool) -> Result<Slot> {
-    let Some(_lock) = Flock::try_take(dir)? else { return Ok(Slot::Needed) };
-    let (claim, doomed) = (factory.pool.claim_path(*slot), dir.join(DOOMED));
-    if claim.exists() {
+pub fn slot(factory: &Factory, number: usize, age: Duration, dry_run: bool) -> Result<Slot> {
+    let slots = factory.pool.workspaces();
+    let Some(slot) = slots.try_take(number)? else { return Ok(Slot::Needed) };
+    let (dir, doomed) = (&slot.dir, slot.dir.join(DOOMED));
+    if slot.claim.exists() {
         // One that cannot be read is a claim all the same.
-        let claim: Option<Claim> = disk::read_json(&claim).unwrap_or_default();
-        return Ok(Slot::Unsaved(claim.map(|claim| claim.job).unwrap_or_default()));
+        return Ok(Slot::Unsaved(slot.dir, slots.claimant(number).unwrap_or_default().unwrap_or_default()));
     }
-    let is_spare = *slot > factory.settings.config.max_workers.get()
+    let is_spare = number > factory.settings.config.max_workers.get()
         || doomed.exists()
         || disk::is_older(&fs_err::metadata(dir)?, age);
     let mut contents = disk::entries(dir)?;
@@ -62,7 +59,7 @@ pub fn slot(factory: &Factory, (slot, dir): &(usize, PathBuf), age: Duration, dr
             disk::remove(&doomed)?;
         }
     }
-    Ok(Slot::Pruned(bytes))
+    Ok(Slot::Pruned(slot.dir, bytes))
 }
 
 /// What cannot be looked at is not counted.

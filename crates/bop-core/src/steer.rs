@@ -1,0 +1,90 @@
+//! How the user steps in on a job, wherever on its way it is.
+
+use anyhow::{Result, bail, ensure};
+
+use crate::board::card::Card;
+use crate::board::job::{self, Sequel};
+use crate::board::{Board, State, trouble};
+use crate::dispatch::KILLED;
+use crate::dispatch::providers::Rests;
+use crate::dispatch::reap::{reap_stopped, stop_run};
+use crate::factory::Factory;
+use crate::format::text::typed;
+use crate::gate;
+use crate::machine::Machine;
+
+/// Lets an imported job run, or else clears a finished job's hold for the commit that its branch is at.
+pub fn approve(factory: &Factory, id: &str) -> Result<Card> {
+    if let Some(card) = job::end_quarantine(&factory.board, id)? {
+        return Ok(card);
+    }
+    let mut card = job::lock_live_card(&factory.board, id)?;
+    let (repo, git) = (&factory.repo, factory.repo.git());
+    match card.state {
+        State::Done if gate::is_finished(&card) => {}
+        State::Merged => bail!("{id} has merged already"),
+        State::Failed => {
+            bail!("{id} has failed, so there is nothing to approve; `bop retry {}` runs it again", typed(id))
+        }
+        _ => bail!(
+            "{id} is not finished, and an approval is for a finished commit; approve it when it waits in done/"
+        ),
+    }
+    repo.refresh()?;
+    let commit = git.branch(&card.branch())?.map_or_else(|| repo.tip(&git), Ok)?;
+    card.update(|meta| (meta.approved_commit, meta.hold_reason) = (Some(commit), None))?;
+    Ok(card.clone())
+}
+
+/// Fails a job's live card, ending its run if it has one. Returns the card as it then is.
+pub fn kill(board: &Board, machine: &Machine, id: &str) -> Result<Card> {
+    // Broken settings must not keep the user from stopping an agent.
+    let config = board.settings().unwrap_or_default().config;
+    loop {
+        // A slip in its `meta.json` must not keep an agent alive.
+        let seen = job::live_card(board, id)?;
+        if let (State::Running, Some(problem)) = (seen.state, &seen.problem) {
+            stop_run(&seen)?;
+            bail!("its agent is stopped, but the card cannot be moved: {problem}");
+        }
+        // The gate decides what lands under this lock, so the card is either killed or merged.
+        let landing = gate::lock_landing(board)?;
+        let mut card = job::lock_live_card(board, id)?;
+        match card.state {
+            State::Failed => return Ok(card.clone()),
+            State::Merged => bail!("{id} has merged already; `git revert` undoes a landing"),
+            State::Pending | State::Done => {
+                job::conclude(board, &mut card, &Sequel::Fail(KILLED.into()), |_| {})?;
+                job::carry_on(board, &config, &mut card)?;
+            }
+            State::Running => {
+                let running = Card::clone(&card);
+                drop((card, landing));
+                if let Err(error) = stop_run(&running) {
+                    // A card that has moved on is dealt with where it now is.
+                    ensure!(!running.dir.is_dir(), error);
+                }
+                if running.dir.is_dir() {
+                    reap_stopped(&Factory::open(board, machine)?, &running)?;
+                }
+            }
+        }
+    }
+}
+
+/// Gives a job another go: a failed one runs again, and one that the gate holds is looked at again.
+pub fn retry(board: &Board, id: &str) -> Result<Card> {
+    let mut card = job::lock_live_card(board, id)?;
+    // The user may be saying that they have logged in.
+    Rests::user_is_back(board)?;
+    trouble::clear(board, &card.id)?;
+    match card.state {
+        State::Failed => job::retry(board, &mut card)?,
+        State::Done => {
+            card.update(|meta| (meta.hold_reason, meta.next_undealt) = (None, meta.next.is_some()))?
+        }
+        State::Merged => bail!("{id} has merged already; deal a new card for more work"),
+        State::Pending | State::Running => {}
+    }
+    Ok(card.clone())
+}
