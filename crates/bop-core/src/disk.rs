@@ -234,11 +234,16 @@ pub fn remove(path: &Path) -> Result<()> {
         // Go's module cache, and some tests, leave folders that their owner may not write to.
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             fs_err::set_permissions(path, Permissions::from_mode(0o700))?;
-            entries(path)?.iter().try_for_each(|entry| remove(entry))?;
+            clear(path)?;
             Ok(fs_err::remove_dir(path)?)
         }
         other => Ok(if_found(other).map(drop)?),
     }
+}
+
+/// Removes all that a folder holds.
+pub fn clear(folder: &Path) -> Result<()> {
+    entries(folder)?.iter().try_for_each(|entry| remove(entry))
 }
 
 /// `path` and all below it. No link is followed.

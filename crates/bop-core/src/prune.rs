@@ -67,15 +67,6 @@ fn disk_usage(path: &Path) -> u64 {
     disk::walk(path).flatten().flat_map(|entry| entry.metadata()).map(|file| file.blocks() * 512).sum()
 }
 
-/// The names of the repository's branches, so that git need not be asked about each card's.
-pub fn branches(git: &Git) -> Result<HashSet<String>> {
-    Ok(git
-        .run(&["for-each-ref", "--format=%(refname:strip=2)", "refs/heads"])?
-        .lines()
-        .map(String::from)
-        .collect())
-}
-
 /// Deletes the branch of a merged job, if it is bop's, is not in use and holds nothing that has not landed.
 /// Returns the commit that it was at.
 pub fn branch(factory: &Factory, git: &Git, card: &Card, dry_run: bool) -> Result<Option<Oid>> {

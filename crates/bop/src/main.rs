@@ -3,9 +3,11 @@
 mod adapter;
 mod collector;
 mod commands;
+mod deal;
 mod desktop;
 #[cfg(test)]
 mod generated;
+mod print;
 mod ui;
 mod views;
 mod web;

@@ -8,7 +8,6 @@ use anyhow::Result;
 use bop_core::board::State;
 use bop_core::board::journal::Usage;
 pub use bop_core::format::text::{clean, typed};
-use bop_core::shift::Log;
 use jiff::Timestamp;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
@@ -80,20 +79,6 @@ pub fn complain(label: &str, text: &str) {
 
 pub fn warn(text: impl Display) {
     complain("warning", &format!("{text:#}"));
-}
-
-/// The log of a service.
-pub struct ServiceLog;
-
-impl Log for ServiceLog {
-    fn info(&self, line: &str) {
-        // A service goes on when nobody is listening any more.
-        say(format_args!("{} {}", paint(DIM, &clock()), clean(line))).unwrap_or(());
-    }
-
-    fn warn(&self, line: &str) {
-        warn(line);
-    }
 }
 
 pub fn clock() -> String {

@@ -71,6 +71,11 @@ impl Card {
         Ok(Some(Locked { card, lock }))
     }
 
+    /// Locks the card, unless it has moved or changed since it was read.
+    pub fn lock_unchanged(&self, board: &Board) -> Result<Option<Locked>> {
+        Ok(Self::lock(board, &self.dir)?.filter(|now| now.text == self.text))
+    }
+
     /// Locks a card, and undoes whatever was done to its `meta.json` since it was `trusted`, apart from
     /// checks and holds that were added.
     pub fn lock_restored(board: &Board, trusted: &Self) -> Result<Option<Locked>> {

@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use tempfile::TempDir;
 
 use super::card::{Card, MAX_SPEC_BYTES};
 use super::defaults::BLANK_SPEC;
 use super::{Board, State, check_team};
-use crate::disk::{self, Flock};
+use crate::disk::{self};
 use crate::format::meta::{self, Meta};
 use crate::format::{self, names};
 
@@ -206,11 +205,8 @@ fn forget_history(meta: &mut Meta) {
 impl Board {
     /// Puts the drafts on the board: all of them, or none if an id is taken or one cannot be written.
     pub fn deal(&self, drafts: Vec<Draft>) -> Result<Vec<Card>> {
-        let staging_area = self.prepare_state("staging")?;
-        fs_err::create_dir_all(&staging_area)?;
         // One dealer at a time, or two could each find an id free and take it in different teams.
-        let _dealing = Flock::wait(&staging_area)?;
-        disk::entries(&staging_area)?.iter().try_for_each(|abandoned| disk::remove(abandoned))?;
+        let staging = self.scratch("staging")?;
         for draft in &drafts {
             if let Some(card) = self.card_named(draft.id(), &State::ALL)? {
                 bail!(taken(&card));
@@ -218,10 +214,12 @@ impl Board {
             let place = self.state_dir(draft.team.as_deref(), draft.state).join(names::folder(draft.id()));
             ensure!(!place.exists(), "{} is in the way; rename it, or choose another id", place.display());
         }
-        let staging = TempDir::new_in(staging_area)?;
-        let built =
-            drafts.into_iter().map(|draft| draft.build(self, staging.path())).collect::<Result<Vec<_>>>()?;
-        disk::sync_tree(staging.path())?;
+
+        let built = drafts
+            .into_iter()
+            .map(|draft| draft.build(self, staging.dir.path()))
+            .collect::<Result<Vec<_>>>()?;
+        disk::sync_tree(staging.dir.path())?;
         built.iter().try_for_each(|(staged, card)| disk::rename_new_unsynced(staged, &card.dir))?;
         let states = BTreeSet::from_iter(built.iter().filter_map(|(_, card)| card.dir.parent()));
         disk::sync_all(&Vec::from_iter(states))?;

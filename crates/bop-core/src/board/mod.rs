@@ -20,9 +20,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 
 use self::card::Card;
-use crate::disk::{self, MIB};
+use crate::disk::{self, Flock, MIB};
 use crate::format::config::{Config, Providers};
 use crate::format::{self, meta, names};
 
@@ -80,6 +81,12 @@ pub struct Settings {
     pub warnings: Vec<String>,
 }
 
+pub(crate) struct Scratch {
+    /// It comes first, so that it is deleted before the turn ends.
+    pub dir: TempDir,
+    _turn: Option<Flock>,
+}
+
 impl Board {
     pub fn at(dir: &Path) -> Result<Self> {
         ensure!(dir.is_dir(), "there is no board at {}; run `bop init` to make one", dir.display());
@@ -124,6 +131,15 @@ impl Board {
             disk::write(&ignore, "*\n")?;
         }
         Ok(path)
+    }
+
+    /// An empty folder among bop's own state, for one user at a time. What earlier ones abandoned is deleted.
+    pub(crate) fn scratch(&self, name: &str) -> Result<Scratch> {
+        let area = self.prepare_state(name)?;
+        fs_err::create_dir_all(&area)?;
+        let turn = Flock::wait(&area)?;
+        disk::clear(&area)?;
+        Ok(Scratch { dir: TempDir::new_in(area)?, _turn: turn })
     }
 
     /// The teams, after `None`, which is the board's own five states.
@@ -177,12 +193,15 @@ impl Board {
         Ok(cards.filter(|card| id_of(&card.dir) != Some(&card.id)).collect())
     }
 
-    /// Folders in `pending/` that were probably meant as cards, and are not named like one.
-    pub fn strays(&self) -> Result<Vec<PathBuf>> {
+    /// A warning for each folder in `pending/` that was probably meant as a card, and is not named like one.
+    pub fn strays(&self) -> Result<Vec<String>> {
         let is_hidden = |dir: &Path| dir.file_name().is_some_and(|name| name.as_encoded_bytes()[0] == b'.');
         let mut strays = self.folders(&[State::Pending], usize::MAX)?;
         strays.retain(|dir| !is_hidden(dir) && id_of(dir).is_none() && dir.is_dir());
-        Ok(strays)
+        Ok(strays
+            .iter()
+            .map(|dir| format!("{} is no card; end its name in .jobcard", dir.display()))
+            .collect())
     }
 
     /// The cards in `states` with this id whose folder's name gives that id. It takes constant time.

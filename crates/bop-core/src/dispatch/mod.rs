@@ -3,6 +3,7 @@
 mod attempt;
 pub mod cluster;
 pub mod lease;
+mod patrol;
 pub mod plan;
 mod prompt;
 pub mod providers;
@@ -18,8 +19,8 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Result, bail};
-use jiff::Timestamp;
 
+use self::patrol::{PATROL, Patrol};
 use self::plan::{Plan, Planner, Until};
 use self::providers::{Adapter, Rest, Rests};
 use self::runner::Order;
@@ -38,10 +39,8 @@ use crate::process;
 use crate::shift::{Mode, Next, Shift};
 use crate::workspace::Workspace;
 
-/// How often runs are looked at. The end of a runner that this process started is known at once.
-const PATROL: Duration = Duration::from_secs(1);
-/// How long a heartbeat must be seen to stand still. After a sleep every lease is old, and none is dead.
-const SILENCE: Duration = Duration::from_secs(12);
+/// How long the dispatcher waits for orphans to be reaped before it turns to other cards.
+const REAP_PATIENCE: Duration = Duration::from_secs(3);
 /// A card made by hand is incomplete for a moment, which is nothing to tell the user about.
 const SETTLING: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_secs(1);
@@ -68,9 +67,7 @@ pub(crate) struct Dispatcher {
     launched: HashMap<String, PathBuf>,
     exited: Sender<(String, io::Result<Output>)>,
     exits: Receiver<(String, io::Result<Output>)>,
-    /// For each running card, its last heartbeat and for how long that has been watched.
-    silences: HashMap<String, (Timestamp, Duration)>,
-    patrolled: Option<Instant>,
+    patrol: Patrol,
     errors: HashMap<String, Trouble>,
     /// Since when each reason that needs the user has held.
     stuck: HashMap<(Option<String>, String), Instant>,
@@ -95,8 +92,7 @@ impl Dispatcher {
             launched: HashMap::new(),
             exited,
             exits,
-            silences: HashMap::new(),
-            patrolled: None,
+            patrol: Patrol::default(),
             errors: HashMap::new(),
             stuck: HashMap::new(),
             started_any: false,
@@ -110,11 +106,11 @@ impl Dispatcher {
     }
 
     pub fn tick(&mut self, shift: &mut Shift) -> Result<Next> {
-        if self.patrolled.is_none() {
+        if self.patrol.last.is_none() {
             self.start_up(shift)?;
         }
         let ended = self.collect_runners(shift)?;
-        if ended || self.patrolled.is_none_or(|last| last.elapsed() >= PATROL) {
+        if ended || self.patrol.last.is_none_or(|last| last.elapsed() >= PATROL) {
             self.reap_orphans(shift)?;
         }
         if shift.mode == Mode::Once && self.started_any {
@@ -218,32 +214,12 @@ impl Dispatcher {
     }
 
     fn reap_orphans(&mut self, shift: &mut Shift) -> Result<()> {
-        let watched = self
-            .patrolled
-            .replace(Instant::now())
-            .map_or(Duration::ZERO, |last| last.elapsed().min(2 * PATROL));
-        let silences = std::mem::take(&mut self.silences);
-        let running: Vec<_> =
-            shift.watch.index.cards(State::Running).filter(|card| card.problem.is_none()).cloned().collect();
-        for card in running {
-            // Reaping reports a lease that cannot even be looked for.
-            let lease = lease::live(&card).unwrap_or_default();
-            if let Some(lease) = &lease {
-                let known = silences.get(&card.id).filter(|(beat, _)| *beat == lease.heartbeat_at);
-                let silence = known.map_or(Duration::ZERO, |(_, silence)| *silence + watched);
-                self.silences.insert(card.id.clone(), (lease.heartbeat_at, silence));
-                // On a full disk the heartbeat cannot be written.
-                if silence < SILENCE || !lease.is_old() || shift.factory.full_disk().is_some() {
-                    continue;
-                }
-            }
-            let stale = lease.map(|lease| lease.heartbeat_at);
-            let is_orphan =
-                |card: &Card| Ok(lease::live(card)?.is_none_or(|lease| Some(lease.heartbeat_at) == stale));
-            if self.is_backing_off(&card) {
-                continue;
-            }
-            match reap::reap(&shift.factory, &card, is_orphan) {
+        let mut orphans = self.patrol.orphans(&shift.factory, &shift.watch.index);
+        orphans.retain(|orphan| !self.is_backing_off(&orphan.card));
+        // With one card to see to, there is no other that could be kept waiting.
+        let patience = if shift.mode == Mode::Once { Duration::MAX } else { REAP_PATIENCE };
+        for (card, reaped) in self.patrol.reap(&shift.factory, orphans, patience)? {
+            match reaped {
                 Ok(false) => {}
                 Ok(true) => {
                     shift.log.info(&format!("{}: its runner is gone; its work is saved", card.id));

@@ -9,7 +9,7 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::attempt::{Attempt, Ending, Route, read_report};
@@ -102,7 +102,9 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     disk::remove(&card.logs().join(cluster::WAITING_FILE))?;
     record_open_runs(factory, &card)?;
     factory.repo.refresh()?;
-    let (id, created, branch) = (card.id.clone(), card.created(), choose_branch(git, &card)?);
+    let (id, created) = (card.id.clone(), card.created());
+    let branch =
+        if card.has_branch() { card.branch() } else { git.free_branch(&card.branch(), card.job(), None)? };
     lease.beat(&card)?;
     disk::write_unsynced(&card.logs().join("pid"), format!("{}\n", lease.pid))?;
     card.move_to(&factory.board, State::Running)?;
@@ -162,23 +164,6 @@ fn set_aside_output(card: &Card) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The job's branch. At its first run, a name of bop's making gives way to any branch that is there already.
-fn choose_branch(git: &Git, card: &Card) -> Result<String> {
-    let wanted = card.branch();
-    if card.has_branch() {
-        return Ok(wanted);
-    }
-    // git cannot have both `job` and `job/x`.
-    let prefix = if git.branch("job")?.is_some() { "job-" } else { "job/" };
-    let spares = (0..100).map(|attempt| names::spare_branch(prefix, card.job(), attempt));
-    for name in [wanted].into_iter().filter(|_| prefix == "job/").chain(spares) {
-        if git.branch(&name)?.is_none() {
-            return Ok(name);
-        }
-    }
-    bail!("every name for its branch is taken; set worktree_branch")
 }
 
 impl Runner<'_> {

@@ -247,7 +247,7 @@ impl Gate {
             .any(|other| other.meta.hold_reason.as_ref() == Some(&reason))
             || trouble::of(board, seen).is_some();
         let write = || -> Result<Option<Card>> {
-            let Some(mut card) = Card::lock(board, &seen.dir)?.filter(|card| card.text == seen.text) else {
+            let Some(mut card) = seen.lock_unchanged(board)? else {
                 return Ok(None);
             };
             card.update(|meta| meta.hold_reason = Some(reason.clone()))?;
@@ -289,7 +289,7 @@ impl Gate {
         turn: Option<Run>,
     ) -> Result<()> {
         let Factory { board, settings, .. } = &shift.factory;
-        if let Some(mut card) = Card::lock(board, &seen.dir)?.filter(|card| card.text == seen.text) {
+        if let Some(mut card) = seen.lock_unchanged(board)? {
             if let Some(sequel) = sequel {
                 job::conclude(board, &mut card, sequel, |meta| meta.gate_runs.extend(turn.clone()))?;
             }

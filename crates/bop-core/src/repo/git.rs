@@ -1,6 +1,7 @@
 //! The one place that starts git.
 
 use std::cell::{Cell, OnceCell};
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -9,9 +10,10 @@ use std::process::{Command, Output, Stdio};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::objects::Objects;
+use crate::format::names;
 use crate::process;
 
 /// `merge-tree --write-tree` came with this release.
@@ -189,6 +191,41 @@ impl Git {
             .then(|| objects.follow(&name).ok())
             .flatten()
             .map_or_else(|| self.lookup(&name), Ok)
+    }
+
+    /// The names of the branches that start with `prefix`, which is empty or ends in a slash.
+    pub fn branches(&self, prefix: &str) -> Result<BTreeSet<String>> {
+        if !self.objects()?.has_reftable() {
+            return Ok(self.objects()?.branches(prefix)?.into_keys().collect());
+        }
+        let listed = self.run(&["for-each-ref", "--format=%(refname:strip=2)", &branch_ref(prefix)])?;
+        Ok(listed.lines().map(String::from).collect())
+    }
+
+    /// Whether another branch keeps one of this name from being made: git cannot have both `a` and `a/b`.
+    pub fn is_blocked(&self, name: &str) -> Result<bool> {
+        for (end, _) in name.match_indices('/') {
+            if self.branch(&name[..end])?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(!self.branches(&format!("{name}/"))?.is_empty())
+    }
+
+    /// A new branch's name: `wanted`, which has a slash, or one like it for `job`. A branch that is at `own` is
+    /// taken for one that an earlier try made.
+    pub fn free_branch(&self, wanted: &str, job: &str, own: Option<&str>) -> Result<String> {
+        let (kind, rest) = wanted.split_once('/').unwrap_or_default();
+        let prefix = format!("{kind}{}", if self.branch(kind)?.is_some() { '-' } else { '/' });
+        let spares = (0..100).map(|attempt| names::spare_branch(&prefix, job, attempt));
+        for name in
+            [format!("{prefix}{rest}")].into_iter().filter(|name| names::is_branch(name)).chain(spares)
+        {
+            if self.branch(&name)?.is_none_or(|there| Some(&*there) == own) && !self.is_blocked(&name)? {
+                return Ok(name);
+            }
+        }
+        bail!("every name for its branch is taken; delete some that start with {prefix}")
     }
 
     pub fn tree_of(&self, commit: &str) -> Result<Oid> {

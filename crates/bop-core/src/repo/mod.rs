@@ -167,7 +167,7 @@ impl Repo {
         {
             return Ok(tip);
         }
-        if git.run(&["for-each-ref", "--count=1", "refs/heads"])?.is_empty() {
+        if git.branches("")?.is_empty() {
             bail!("the repository in {} has no commit yet; make a first one", self.at.root.display());
         }
         bail!(

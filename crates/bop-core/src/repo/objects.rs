@@ -102,12 +102,15 @@ impl Objects {
         Ok(None)
     }
 
-    /// As git does, this passes over refs that are broken.
-    pub fn branch_tips(&self) -> Result<Vec<Oid>> {
-        let refs = self.refs();
+    /// The branches whose names start with `prefix`, which is empty or ends in a slash. As git does, this passes
+    /// over refs that are broken.
+    pub fn branches(&self, prefix: &str) -> Result<BTreeMap<String, Oid>> {
+        let (refs, prefix) = (self.refs(), git::branch_ref(prefix));
         let all = refs.iter()?;
-        let branches = all.prefixed("refs/heads/".try_into()?)?.flatten();
-        Ok(branches.filter_map(|branch| Some(branch.target.try_id()?.to_string())).collect())
+        let branches = all.prefixed(prefix.as_str().try_into()?)?.flatten();
+        Ok(branches
+            .filter_map(|it| Some((it.name.shorten().to_string(), it.target.try_id()?.to_string())))
+            .collect())
     }
 
     pub fn has(&self, oid: &str) -> bool {

@@ -43,7 +43,7 @@ impl Workspace<'_> {
         for (path, submodule) in submodules(&self.factory.repo, &self.git, Path::new(""), commit)? {
             let Some(submodule) = submodule else {
                 // git cleans nothing in a submodule's folder.
-                disk::entries(&self.tree.join(&path))?.iter().try_for_each(|left| disk::remove(left))?;
+                disk::clear(&self.tree.join(&path))?;
                 continue;
             };
             let (mirror, commit) = (self.submodule_mirror(&submodule), &submodule.commit);

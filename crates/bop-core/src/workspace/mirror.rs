@@ -217,8 +217,8 @@ impl Mirror {
         // Only its log has all of the stash. Each line starts with the old commit and the new.
         let stashes = disk::read_tail(&dir.join("logs/refs/stash"), 0, MIB)?.unwrap_or_default();
         let stashes = stashes.lines().filter_map(|line| line.split(' ').nth(1)).map(String::from);
-        let branches = theirs.branch_tips().map_err(&mut note).unwrap_or_default();
-        let mut tips = BTreeSet::from_iter(branches.into_iter().chain(stashes).chain(head.clone()));
+        let branches = theirs.branches("").map_err(&mut note).unwrap_or_default();
+        let mut tips = BTreeSet::from_iter(branches.into_values().chain(stashes).chain(head.clone()));
         tips.retain(|tip| {
             !known.contains(&tip.as_str()) && ours.import(&theirs, tip, known).map_err(&mut note).is_ok()
         });

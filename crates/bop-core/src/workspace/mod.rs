@@ -27,8 +27,8 @@ pub use self::fill::INCLUDE_FILE;
 pub(crate) use self::fill::{included_files, submodules};
 use self::mirror::Mirror;
 pub use self::sandbox::Access;
-pub use self::save::SAVED_REFS;
-pub(crate) use self::save::set_aside;
+pub use self::save::{Checkpoint, SAVED_REFS};
+pub(crate) use self::save::{changes_to, set_aside};
 pub use self::supervise::Stop;
 use crate::disk::{self};
 use crate::factory::Factory;
@@ -80,7 +80,7 @@ struct Contents {
     placed: BTreeMap<PathBuf, Option<(i64, i64)>>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Submodule {
     pub path: PathBuf,
     pub git_dir: PathBuf,

@@ -1,14 +1,15 @@
 //! Takes what a run left in its workspace to the job's branch, and sets aside what does not belong there.
 
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
 use super::mirror::Snapshot;
-use super::{Claim, Contents, Destination, Saved, Work, Workspace};
+use super::{Claim, Contents, Destination, Saved, Submodule, Work, Workspace};
 use crate::disk;
-use crate::factory::Factory;
 use crate::repo::git::{self, Git, Oid, branch_ref};
 
 /// Where commits are kept that belong on no branch.
@@ -27,18 +28,12 @@ impl Workspace<'_> {
         if self.tree.join(".git/index.lock").exists() {
             notes.push("cleared the index.lock that the run left in its workspace".to_owned());
         }
-        for submodule in &contents.submodules {
-            // A link in its place, or above it, could lead to any repository of the user's.
-            let place = self.tree.join(&submodule.path);
-            if !place.is_dir() || fs_err::canonicalize(&place)? != place {
-                continue;
-            }
+        for submodule in self.submodules_in_place(contents) {
             let mirror = self.submodule_mirror(submodule);
-            let contents = Contents { keep: contents.keep.clone(), ..Contents::default() };
+            let contents = contents.of_submodule(submodule);
             let Snapshot { commit, others, trouble } =
                 mirror.snapshot(&[&submodule.commit], &contents, &to.message)?;
-            let what =
-                format!("the changes to the submodule {}, in that repository,", submodule.path.display());
+            let what = changes_to(&submodule.path);
             notes.extend(
                 trouble.map(|why| format!("saved {what} without some of the agent's own commits: {why}")),
             );
@@ -69,15 +64,57 @@ impl Workspace<'_> {
             )?);
             return Ok(Saved { commit: Some(contents.commit.clone()), notes, trouble: None });
         }
-        to.deliver(self.factory, run_id, git, &contents.commit, commit, notes)
+        to.deliver(run_id, git, &contents.commit, commit, notes)
     }
 
-    /// A commit of the files as they are, for which the agent need not pause. There is none before it has started.
-    pub fn checkpoint(&self) -> Result<Option<Oid>> {
+    /// A link in a submodule's place, or above it, could lead to any repository of the user's.
+    fn submodules_in_place<'c>(&self, contents: &'c Contents) -> impl Iterator<Item = &'c Submodule> {
+        contents.submodules.iter().filter(|submodule| {
+            let place = self.tree.join(&submodule.path);
+            place.is_dir() && place.canonicalize().is_ok_and(|real| real == place)
+        })
+    }
+
+    /// Commits the files as they are, for which the agent need not pause. There is none before it has started.
+    pub fn checkpoint(&self) -> Result<Option<Checkpoint>> {
         let claim: Option<Claim> = disk::read_json(&self.slot.claim)?;
         let Some(Work { to, contents, .. }) = claim.and_then(|claim| claim.work) else { return Ok(None) };
-        self.mirror().checkpoint(&contents, &to.message).map(Some)
+        let commit = self.mirror().checkpoint(&contents, &to.message)?;
+        let (mut trees, mut submodules) = (vec![self.git.tree_of(&commit)?], BTreeMap::new());
+        for submodule in self.submodules_in_place(&contents) {
+            let mirror = self.submodule_mirror(submodule);
+            let commit = mirror.checkpoint(&contents.of_submodule(submodule), &to.message)?;
+            trees.push(mirror.git.tree_of(&commit)?);
+            submodules.extend((commit != submodule.commit).then(|| (submodule.path.clone(), commit)));
+        }
+        Ok(Some(Checkpoint { commit, submodules, trees }))
     }
+}
+
+pub struct Checkpoint {
+    pub commit: Oid,
+    /// A commit for each submodule that has changed, by its path.
+    pub submodules: BTreeMap<PathBuf, Oid>,
+    /// Unlike the commits, these are the same for as long as the files are.
+    pub trees: Vec<Oid>,
+}
+
+impl Contents {
+    fn of_submodule(&self, submodule: &Submodule) -> Self {
+        let within = |inner: &Submodule| {
+            Some(Submodule {
+                path: inner.path.strip_prefix(&submodule.path).ok()?.to_owned(),
+                ..inner.clone()
+            })
+        };
+        let submodules = self.submodules.iter().filter_map(within).collect();
+        Self { commit: submodule.commit.clone(), keep: self.keep.clone(), submodules, ..Self::default() }
+    }
+}
+
+/// What [`set_aside`] calls a submodule's commit.
+pub fn changes_to(submodule: &Path) -> String {
+    format!("the changes to the submodule {}, in that repository,", submodule.display())
 }
 
 /// Keeps a commit under a ref of its own. Returns a line for the card's log.
@@ -90,7 +127,7 @@ impl Destination {
     /// Puts `commit`, the work of a run that began at `start`, where it belongs.
     pub fn deliver(
         &self,
-        factory: &Factory,
+
         run_id: &str,
         git: &Git,
         start: &str,
@@ -104,7 +141,7 @@ impl Destination {
             return Ok(Saved { commit: Some(start.to_owned()), notes, trouble: None });
         };
 
-        let lock = factory.repo.at.git_dir.join(branch_ref(branch) + ".lock");
+        let lock = git.dir().join(branch_ref(branch) + ".lock");
         if lock.exists() {
             thread::sleep(STALE_LOCK);
             disk::remove(&lock)?;
@@ -133,12 +170,9 @@ impl Destination {
                     "what was on the branch before, as the run's history leaves it out,",
                 )?);
             }
-            // Another branch can be in the way, such as `job/a/b` of `job/a`.
             if let Err(error) = git.move_ref(&branch_ref(branch), tip.as_deref(), &commit, "bop: save") {
-                ensure!(
-                    factory.full_disk().is_none() && !format!("{error:#}").contains("No space left"),
-                    error
-                );
+                // Other causes pass, and then the work is saved from where it still is.
+                ensure!(git.is_blocked(branch)?, error);
                 let trouble = Some(format!("{error:#}; {}", set_aside(git, run_id, &commit, "its work")?));
                 return Ok(Saved { commit: Some(commit), notes, trouble });
             }

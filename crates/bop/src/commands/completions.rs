@@ -39,7 +39,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, _: &App) -> Result<()> {
         let shell = SHELLS.completer(&self.shell).context("unknown shell")?;
         ui::written(shell.write_registration(VARIABLE, "bop", "bop", "bop", &mut io::stdout()))
     }

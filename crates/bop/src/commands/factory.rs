@@ -8,11 +8,12 @@ use bop_core::process;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::doctor::{self, Finding, Level};
 use crate::App;
 use crate::desktop::services::{Condition, Installation, NAMES, RESTART_SECONDS};
 use crate::desktop::{awake, keys, links};
+use crate::print;
 use crate::ui::{self, BOLD, DIM, GREEN, PLAIN, RED, YELLOW};
+use crate::views::diagnosis::{Finding, Level};
 
 /// Long enough for a service to be started a second time.
 const START_PATIENCE: Duration = Duration::from_secs(3 * RESTART_SECONDS as u64);
@@ -151,7 +152,7 @@ fn show(app: &App, board: &Board) -> Result<()> {
     ui::say(format!("\n{}", ui::facts(places)))?;
     if !findings.is_empty() {
         ui::say(format!("\n{}", ui::paint(BOLD, "As the services see it")))?;
-        doctor::print(findings)?;
+        ui::say(print::findings(findings))?;
         ui::say(ui::paint(DIM, "They have the PATH and keys of the last `bop factory install`."))?;
     }
     Ok(())

@@ -11,13 +11,11 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::desktop::awake::Awake;
-use crate::desktop::icons::{self, Thumbnail};
+use crate::desktop::icons::{self, RECENT, Thumbnail};
 use crate::views::live::{Live, Wake};
 use crate::views::overview;
 use crate::{App, ui};
 
-/// How many of the jobs that merged before the start are looked at.
-pub const RECENT: usize = 100;
 /// How long the watcher draws before it looks at the board again.
 const TURN: Duration = Duration::from_secs(1);
 

@@ -6,10 +6,9 @@ use bop_core::format::shorten;
 use bop_core::format::text::exposed;
 use bop_core::repo::git::short;
 
-use super::logs::show;
 use crate::ui::{self, BOLD, DIM, PLAIN, YELLOW, paint};
 use crate::views::inspection::Inspection;
-use crate::{App, web};
+use crate::{App, print, web};
 
 /// Show a job: its state, runs, spec, result and the end of its logs
 #[derive(clap::Args)]
@@ -28,11 +27,11 @@ impl Args {
             return ui::say(web::Site::file(&board).card(&self.id)?);
         }
         let inspection = Inspection::read(&board, &self.id)?;
-        if app.json { ui::json(&inspection) } else { print(&inspection) }
+        if app.json { ui::json(&inspection) } else { show(&inspection) }
     }
 }
 
-fn print(job: &Inspection) -> Result<()> {
+fn show(job: &Inspection) -> Result<()> {
     let (row, meta) = (&job.row, &job.card.meta);
     let name = row.glyph.as_ref().map_or(row.job.clone(), |glyph| format!("{glyph} {}", row.job));
     let state = (ui::style_of(row.state), row.state.to_string());
@@ -73,7 +72,10 @@ fn print(job: &Inspection) -> Result<()> {
         section(heading, ui::clean(&shorten(text.unwrap_or_default().trim(), 8000)))?;
     }
     for end in &job.log_ends {
-        section(&format!("End of {}", end.file), Vec::from_iter(end.notes.iter().map(show)).join("\n"))?;
+        section(
+            &format!("End of {}", end.file),
+            Vec::from_iter(end.notes.iter().map(print::note)).join("\n"),
+        )?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use bop_core::serve;
 use bop_core::shift::{Log, Mode};
 use serde_json::json;
 
-use super::run::EXIT_INTERRUPTED;
+use super::EXIT_INTERRUPTED;
 use crate::ui::{self, GREEN, RED, YELLOW, paint};
 use crate::views::overview::UNCHECKED;
 use crate::{App, machine};

@@ -1,20 +1,16 @@
 use std::io::{self, Write};
-use std::sync::LazyLock;
 
 use anyhow::Result;
 use bop_core::board::State;
 use bop_core::board::watch::Watch;
 use serde_json::json;
-use tailspin::Highlighter;
 
 use crate::App;
 use crate::adapter::story::{Kind, Note, Story};
 use crate::desktop::zellij;
-use crate::ui::{self, BOLD, CYAN, DIM, RED, paint};
+use crate::print;
+use crate::ui::{self, BOLD, RED, paint};
 use crate::views::log;
-
-/// A longer line is a blob, which colour would not help.
-const MAX_HIGHLIGHTED: usize = 4096;
 
 /// Print a job's logs, stage by stage: what its agents said, what they ran, and what failed
 #[derive(clap::Args)]
@@ -111,26 +107,7 @@ impl Printer {
             Some((id, file)) => {
                 ui::json_line(&json!({"id": id, "file": file, "kind": note.kind, "line": note.text}))
             }
-            None => ui::say(show(note)),
+            None => ui::say(print::note(note)),
         }
     }
-}
-
-/// A note for the terminal, marked so that its kind can be told without colour too.
-pub fn show(note: &Note) -> String {
-    static HIGHLIGHTER: LazyLock<Option<Highlighter>> =
-        LazyLock::new(|| ui::has_colour().then(Highlighter::default));
-    let highlight = |line: &str| match HIGHLIGHTER.as_ref().filter(|_| line.len() <= MAX_HIGHLIGHTED) {
-        Some(highlighter) => highlighter.apply(line).into_owned(),
-        None => line.to_owned(),
-    };
-    let show_line = |(number, line): (usize, &str)| match note.kind {
-        Kind::Said | Kind::Saying => paint(BOLD, line),
-        Kind::Ran => format!("{} {}", paint(CYAN, if number == 0 { "$" } else { ">" }), highlight(line)),
-        Kind::Output => format!("  {} {}", paint(DIM, "│"), highlight(line)),
-        Kind::Failed => paint(RED, &format!("  {} {line}", if number == 0 { "✗" } else { "│" })),
-        Kind::Notice => paint(DIM, &format!("· {line}")),
-        Kind::Text => highlight(line),
-    };
-    Vec::from_iter(ui::clean(&note.text).lines().enumerate().map(show_line)).join("\n")
 }

@@ -13,9 +13,8 @@ use bop_core::repo::git::Oid;
 use indicatif::{HumanBytes, ProgressBar, ProgressIterator, ProgressStyle};
 use serde::Serialize;
 
-use super::icons::RECENT;
 use crate::App;
-use crate::desktop::icons::{self, Drawing, Thumbnail};
+use crate::desktop::icons::{self, Drawing, RECENT, Thumbnail};
 use crate::ui::{self, BOLD, DIM, PLAIN, YELLOW, paint};
 use crate::views::overview;
 
@@ -76,7 +75,7 @@ impl Args {
             if known.contains(&name(&dir)) { settled.push(name(&dir)) } else { dirs.push(dir) }
         }
         // After the cards, so that it has the branch of each that had merged.
-        let branches = prune::branches(&git)?;
+        let branches = git.branches("")?;
         let bar = progress_bar("Cards", dirs.len())?;
         for card in dirs.iter().progress_with(bar.clone()).filter_map(|dir| Card::read(board, dir)) {
             let errors = report.errors;

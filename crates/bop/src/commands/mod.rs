@@ -18,7 +18,7 @@ mod list;
 mod logs;
 mod maintain;
 mod man;
-pub mod new;
+mod new;
 mod open;
 mod poker;
 mod run;
@@ -29,14 +29,33 @@ mod skill;
 mod status;
 mod steer;
 
-use std::process::ExitCode;
+use std::process::{ExitCode, Termination};
 
 use anyhow::Result;
 
 use crate::{App, adapter, ui};
 
-#[derive(clap::Subcommand)]
-pub enum Command {
+const EXIT_INTERRUPTED: u8 = 130;
+
+macro_rules! commands {
+    ($($name:ident($args:ty),)*) => {
+        #[derive(clap::Subcommand)]
+        pub enum Command {
+            $($name($args),)*
+        }
+
+        impl Command {
+            pub fn run(self, app: &App) -> Result<ExitCode> {
+                match self {
+                    $(Self::$name(args) => args.run(app).map(Termination::report),)*
+                }
+            }
+        }
+    };
+}
+
+// In the order of the help.
+commands! {
     Init(init::Args),
     New(new::Args),
     Import(import::Args),
@@ -70,54 +89,8 @@ pub enum Command {
     Schema(schema::Args),
     Completions(completions::Args),
     Man(man::Args),
-    /// Sees one run through. The dispatcher starts it
-    #[command(hide = true)]
-    Runner,
-    #[command(hide = true)]
+    Runner(service::Runner),
     Pod(service::Pod),
-}
-
-impl Command {
-    pub fn run(self, app: &App) -> Result<ExitCode> {
-        match self {
-            Self::Run(args) => return args.run(app),
-            Self::Land(args) => return args.run(app),
-            Self::Open(args) => return args.run(app),
-            Self::Adapter(args) => return adapter::run(args),
-            Self::Init(args) => args.run(app),
-            Self::New(args) => args.run(app),
-            Self::Import(args) => args.run(app),
-            Self::Export(args) => args.run(app),
-            Self::Focus(args) => args.run(app),
-            Self::Maintain(args) => args.run(app),
-            Self::Skill(args) => args.run(app),
-            Self::Demo(args) => args.run(app),
-            Self::Status(args) => args.run(app),
-            Self::List(args) => args.run(app),
-            Self::Inspect(args) => args.run(app),
-            Self::Logs(args) => args.run(app),
-            Self::Diff(args) => args.run(app),
-            Self::Gantt(args) => args.run(app),
-            Self::Events(args) => args.run(app),
-            Self::Serve(args) => args.run(app),
-            Self::Poker(args) => args.run(app),
-            Self::Doctor(args) => args.run(app),
-            Self::Edit(args) => args.run(app),
-            Self::Approve(args) => args.run(app),
-            Self::Retry(args) => args.run(app),
-            Self::Kill(args) => args.run(app),
-            Self::Factory(args) => args.run(app),
-            Self::Icons(args) => args.run(app),
-            Self::Dispatcher(args) => args.run(app),
-            Self::MergeGate(args) => args.run(app),
-            Self::Schema(args) => args.run(),
-            Self::Completions(args) => args.run(),
-            Self::Man(args) => args.run(app),
-            Self::Runner => service::runner(),
-            Self::Pod(args) => args.run(),
-        }
-        .map(|()| ExitCode::SUCCESS)
-    }
 }
 
 impl App {

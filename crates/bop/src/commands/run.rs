@@ -15,12 +15,10 @@ use bop_core::factory::Factory;
 use bop_core::process;
 
 use self::progress::Progress;
-use super::{init, new};
+use super::init;
 use crate::desktop::awake::Awake;
 use crate::desktop::zellij::{self, Session};
-use crate::{App, machine, ui};
-
-pub const EXIT_INTERRUPTED: u8 = 130;
+use crate::{App, deal, machine, ui};
 
 const TICK: Duration = Duration::from_millis(500);
 /// No event says that a service has finished starting.
@@ -39,7 +37,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", default_value = "implement", requires = "goal")]
     template: String,
     #[command(flatten)]
-    options: new::Options,
+    options: deal::Options,
     /// How many agents may run at once [default: max_workers in config.toml]
     #[arg(long, value_name = "N")]
     max_workers: Option<NonZeroUsize>,
@@ -51,7 +49,7 @@ pub struct Args {
 impl Args {
     pub fn run(self, app: &App) -> Result<ExitCode> {
         ensure!(
-            self.goal.is_some() || self.options == new::Options::default(),
+            self.goal.is_some() || self.options == deal::Options::default(),
             "--check, --after, --provider and --team are for a goal's card; give a goal too"
         );
         ensure!(
@@ -75,7 +73,7 @@ impl Args {
                 "{goal} is a card, and `bop run` takes a goal; a plain `bop run` works on every card"
             );
             let card =
-                new::deal(&board, &self.template, &new::id_for(&board, goal)?, Some(goal), self.options)?;
+                deal::card(&board, &self.template, &deal::id_for(&board, goal)?, Some(goal), self.options)?;
             progress.line(&card.id, ui::PLAIN, "dealt")?;
         }
         if self.zellij && Session::current().is_none() {

@@ -1,19 +1,21 @@
-//! The processes that do the work: the two services, a runner and a pod.
+//! The processes that do the work: the two services, a runner, a pod and an adapter.
 
 use std::io::{self, BufReader};
 use std::num::NonZeroUsize;
+use std::process::ExitCode;
 use std::thread;
 
 use anyhow::Result;
 use bop_core::dispatch::cluster::pod;
-use bop_core::shift::Mode;
+use bop_core::shift::{Log, Mode};
 use bop_core::{dispatch, process, serve};
+use serde_json::json;
 
-use crate::ui::ServiceLog;
-use crate::{App, machine};
+use crate::ui::{DIM, paint};
+use crate::{App, adapter, machine, ui};
 
 #[derive(clap::Args)]
-struct Duration {
+struct Lifetime {
     /// Take one card, see it through, and exit
     #[arg(long, conflicts_with = "drain")]
     once: bool,
@@ -25,7 +27,7 @@ struct Duration {
     attached: bool,
 }
 
-impl Duration {
+impl Lifetime {
     fn mode(&self) -> Mode {
         if self.attached {
             thread::spawn(|| {
@@ -41,6 +43,27 @@ impl Duration {
     }
 }
 
+impl Log for App {
+    fn info(&self, line: &str) {
+        let said = match self.json {
+            true => ui::json_line(&json!({ "at": bop_core::format::now(), "message": line })),
+            false => ui::say(format_args!("{} {}", paint(DIM, &ui::clock()), ui::clean(line))),
+        };
+        // A service goes on when nobody is listening any more.
+        said.unwrap_or(());
+    }
+
+    fn warn(&self, line: &str) {
+        ui::warn(line);
+    }
+}
+
+impl adapter::Args {
+    pub fn run(self, _: &App) -> Result<ExitCode> {
+        adapter::run(self)
+    }
+}
+
 /// Start an agent for each card that is ready
 ///
 /// Agents run detached: stopping the dispatcher stops none of them, and the next one adopts them. `bop run`
@@ -48,7 +71,7 @@ impl Duration {
 #[derive(clap::Args)]
 pub struct Dispatcher {
     #[command(flatten)]
-    duration: Duration,
+    lifetime: Lifetime,
     /// How many agents may run at once [default: max_workers in config.toml]
     #[arg(long, value_name = "N")]
     max_workers: Option<NonZeroUsize>,
@@ -58,16 +81,10 @@ impl Dispatcher {
     pub fn run(self, app: &App) -> Result<()> {
         let board = app.board()?;
         // A `bop run` opens the tabs itself.
-        if !self.duration.attached {
+        if !self.lifetime.attached {
             crate::desktop::zellij::open_tabs(&board);
         }
-        serve::dispatcher(
-            &board,
-            &machine()?,
-            self.duration.mode(),
-            self.max_workers.map(usize::from),
-            &ServiceLog,
-        )
+        serve::dispatcher(&board, &machine()?, self.lifetime.mode(), self.max_workers.map(usize::from), app)
     }
 }
 
@@ -75,21 +92,29 @@ impl Dispatcher {
 #[derive(clap::Args)]
 pub struct MergeGate {
     #[command(flatten)]
-    duration: Duration,
+    lifetime: Lifetime,
 }
 
 impl MergeGate {
     pub fn run(self, app: &App) -> Result<()> {
-        serve::merge_gate(&app.board()?, &machine()?, self.duration.mode(), None, &ServiceLog)
+        serve::merge_gate(&app.board()?, &machine()?, self.lifetime.mode(), None, app)
     }
 }
 
-pub fn runner() -> Result<()> {
-    dispatch::runner::run(serde_json::from_reader(BufReader::new(io::stdin()))?, machine()?)
+/// Sees one run through. The dispatcher starts it
+#[derive(clap::Args)]
+#[command(hide = true)]
+pub struct Runner {}
+
+impl Runner {
+    pub fn run(self, _: &App) -> Result<()> {
+        dispatch::runner::run(serde_json::from_reader(BufReader::new(io::stdin()))?, machine()?)
+    }
 }
 
 /// Makes a run's attempt in its pod. A Job starts it
 #[derive(clap::Args)]
+#[command(hide = true)]
 pub struct Pod {
     /// The version of bop that the board has
     #[arg(required_unless_present = "answer")]
@@ -100,7 +125,7 @@ pub struct Pod {
 }
 
 impl Pod {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, _: &App) -> Result<()> {
         self.board_version.map_or_else(pod::answer, |version| pod::work(&machine()?, &version))
     }
 }

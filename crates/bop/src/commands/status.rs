@@ -1,21 +1,17 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anstyle::Style;
 use anyhow::Result;
-use bop_core::board::journal::{Landing, Usage};
 use bop_core::board::{Board, State};
-use bop_core::repo::git::short;
 use unicode_width::UnicodeWidthStr;
 
 use crate::App;
-use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
+use crate::print;
+use crate::ui::{self, BOLD, CYAN, DIM, PLAIN, RED, YELLOW, paint};
 use crate::views::live::{Live, Wake};
-use crate::views::overview::{Row, UNCHECKED};
+use crate::views::overview::Row;
 use crate::views::status::{Counts, MAX_LANDINGS, Status};
 
-/// Rows of one kind past this many are left to `bop list`.
-const MAX_ROWS: usize = 25;
 const MAX_LANDINGS_SHOWN: usize = 10;
 
 /// Report what needs you, what failed, what runs, what waits and why, and what landed
@@ -102,16 +98,30 @@ impl Status {
         let jobs = |wanted: fn(&Row) -> bool| {
             self.jobs.iter().filter(move |job| wanted(&job.row)).map(|job| (&job.row, Some(&job.usage)))
         };
-        parts.extend(rows("Needs you", YELLOW, jobs(|row| row.needs_user && row.state != State::Failed)));
-        parts.extend(rows("Failed", RED, jobs(|row| row.state == State::Failed)));
-        parts.extend(jobs(|row| row.state == State::Failed).next().map(|(row, _)| advice_on_failure(row)));
-        parts.extend(rows("Running", CYAN, jobs(|row| !row.needs_user && row.state == State::Running)));
-        parts.extend(rows("Waiting", PLAIN, jobs(|row| !row.needs_user && row.state != State::Running)));
+        parts.extend(print::jobs(
+            "Needs you",
+            YELLOW,
+            jobs(|row| row.needs_user && row.state != State::Failed),
+        ));
+        parts.extend(print::jobs("Failed", RED, jobs(|row| row.state == State::Failed)));
+        parts.extend(
+            jobs(|row| row.state == State::Failed).next().map(|(row, _)| print::advice_on_failure(row)),
+        );
+        parts.extend(print::jobs(
+            "Running",
+            CYAN,
+            jobs(|row| !row.needs_user && row.state == State::Running),
+        ));
+        parts.extend(print::jobs(
+            "Waiting",
+            PLAIN,
+            jobs(|row| !row.needs_user && row.state != State::Running),
+        ));
         let rests = self.cooldowns.iter().map(|rest| vec![(PLAIN, rest.describe())]);
-        parts.extend(table("Providers", rests.collect(), MAX_ROWS));
+        parts.extend(print::table("Providers", rests.collect(), print::MAX_ROWS));
         let or_more = if self.landed.len() == MAX_LANDINGS { " or more" } else { "" };
         let heading = format!("Landed in the last 24 hours: {}{or_more}", self.landed.len());
-        parts.extend(landings(&heading, &self.landed, MAX_LANDINGS_SHOWN));
+        parts.extend(print::landings(&heading, &self.landed, MAX_LANDINGS_SHOWN));
         if self.today.runs > 0 {
             let runs = ui::count(self.today.runs as usize, "run");
             parts.push(format!("\n{} {runs}, {}", paint(BOLD, "Today"), ui::usage(&self.today)));
@@ -121,52 +131,4 @@ impl Status {
         }
         parts.join("\n")
     }
-}
-
-pub fn advice_on_failure(row: &Row) -> String {
-    let id = ui::typed(&row.job);
-    paint(DIM, &format!("  `bop inspect {id}` shows more, and `bop retry {id}` tries again."))
-}
-
-fn table(heading: &str, rows: Vec<Vec<(Style, String)>>, limit: usize) -> Option<String> {
-    let shown = Some(&rows[..rows.len().min(limit)]).filter(|shown| !shown.is_empty())?;
-    let rest = match rows.len() - shown.len() {
-        0 => String::new(),
-        more => paint(DIM, &format!("\n  and {more} more; `bop list` shows them")),
-    };
-    Some(ui::section(heading, &(ui::wrapped_columns("  ", shown) + &rest)))
-}
-
-pub fn landings(heading: &str, landed: &[Landing], limit: usize) -> Option<String> {
-    let line = |landing: &Landing| {
-        vec![
-            (GREEN, landing.id.clone()),
-            (DIM, landing.commit.as_deref().map_or("no commit", short).into()),
-            (PLAIN, landing.title.clone()),
-            (YELLOW, if landing.unchecked { UNCHECKED } else { "" }.into()),
-        ]
-    };
-    table(heading, landed.iter().map(line).collect(), limit)
-}
-
-/// Jobs under a heading, each with what it is doing or why it is not.
-pub fn rows<'a>(
-    heading: &str,
-    style: Style,
-    jobs: impl Iterator<Item = (&'a Row, Option<&'a Usage>)>,
-) -> Option<String> {
-    let line = |(row, usage): (&Row, Option<&Usage>)| {
-        let doing = || {
-            let since = row.started_at.map(|started| format!(" for {}", ui::took(started, None)));
-            format!("{}{}", row.provider.as_deref().unwrap_or("starting"), since.unwrap_or_default())
-        };
-        let cost = usage.and_then(|usage| usage.cost_usd).map(ui::dollars);
-        vec![
-            (style, row.job.clone()),
-            (DIM, row.stage.clone()),
-            (DIM, cost.unwrap_or_default()),
-            (PLAIN, row.reason.clone().unwrap_or_else(doing)),
-        ]
-    };
-    table(heading, jobs.map(line).collect(), MAX_ROWS)
 }

@@ -14,6 +14,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use super::{IS_MAC, digest_of, run, thumbnail};
 use crate::web::Site;
 
+/// How many of the jobs that have merged are worth a picture.
+pub const RECENT: usize = 100;
 const FOLDER: &str = "QuickLook";
 const THUMBNAIL: &str = "QuickLook/Thumbnail.png";
 const PREVIEW: &str = "QuickLook/Preview.html";
@@ -119,7 +121,7 @@ fn kde_settings(card: &Card) -> Option<File> {
 
 /// Writes files into a card, unless it has moved or changed. No folder above them is ever made.
 fn write(board: &Board, card: &Card, files: &[File]) -> Result<bool> {
-    let Some(card) = Card::lock(board, &card.dir)?.filter(|now| now.text == card.text) else {
+    let Some(card) = card.lock_unchanged(board)? else {
         return Ok(false);
     };
     if !card.dir.join(FOLDER).exists() {

@@ -33,6 +33,8 @@ pub struct Inspection {
     pub log_ends: Vec<log::End>,
     #[serde(skip)]
     pub card: Card,
+    #[serde(skip)]
+    pub chain: Vec<Card>,
 }
 
 impl Inspection {
@@ -68,6 +70,7 @@ impl Inspection {
             gate_runs: cards.iter().flat_map(|card| card.meta.gate_runs.clone()).collect(),
             log_ends: log::ends(&card, LOG_LINES),
             card,
+            chain: cards,
         })
     }
 }

@@ -1,5 +1,6 @@
 //! What the views show, apart from how. The terminal, `--json` and the pages all draw from here.
 
+pub mod diagnosis;
 pub mod diff;
 pub mod inspection;
 pub mod live;

@@ -58,9 +58,7 @@ impl Status {
         let pid = |service: Service| Ok((service.name(), service.owner(board)?.map(|owner| owner.pid)));
         let mut warnings =
             board.settings().map_or_else(|error| vec![format!("{error:#}")], |settings| settings.warnings);
-        for dir in board.strays()? {
-            warnings.push(format!("{} is no card, as its name does not end in .jobcard", dir.display()));
-        }
+        warnings.extend(board.strays()?);
         Ok(Self {
             counts,
             teams,

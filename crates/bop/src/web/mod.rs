@@ -168,10 +168,9 @@ impl<'a> Site<'a> {
 
     pub fn card(&self, id: &str) -> Result<String> {
         let job = Inspection::read(self.board, id)?;
-        let cards = job::cards(self.board, id)?;
         // Of a stage that ran again, the last result stands.
         let mut results = Vec::new();
-        for card in &cards {
+        for card in &job.chain {
             let result = card.result().unwrap_or_else(|error| Some(format!("{error:#}")));
             results.retain(|(stage, _)| *stage != card.meta.stage() || result.is_none());
             results.extend(result.map(|result| (card.meta.stage(), result)));
@@ -192,7 +191,7 @@ impl<'a> Site<'a> {
             results => Serde(results),
             used => (job.usage.runs > 0).then(|| ui::usage(&job.usage)),
             runs => Serde(runs),
-            logs => logs(&cards),
+            logs => logs(&job.chain),
             diff,
         })
     }

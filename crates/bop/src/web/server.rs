@@ -27,9 +27,9 @@ use tokio_stream::wrappers::WatchStream;
 use uuid::Uuid;
 
 use super::Site;
-use crate::commands::new;
+
 use crate::views::timeline::{RECENT_JOBS, Timeline};
-use crate::{machine, ui};
+use crate::{deal, machine, ui};
 
 pub struct Server {
     pub url: String,
@@ -56,8 +56,8 @@ impl Server {
                 "/card/{id}/log",
                 get(|server, Path::<String>(id)| page(server, move |site| site.log(&id))),
             )
-            .route("/card/{id}/{action}", post(steer))
-            .route("/deal", post(deal))
+            .route("/card/{id}/{action}", post(step_in))
+            .route("/deal", post(deal_card))
             .route("/changes", get(changes))
             .route("/board.js", get(move || ready(script.clone())))
             .layer(middleware::from_fn_with_state(Arc::clone(&server), guard))
@@ -146,7 +146,7 @@ async fn changes(State(server): Shared) -> impl IntoResponse {
     Sse::new(WatchStream::new(server.version.subscribe()).map(event))
 }
 
-async fn steer(server: Shared, Path((id, action)): Path<(String, String)>) -> Response {
+async fn step_in(server: Shared, Path((id, action)): Path<(String, String)>) -> Response {
     respond(server, move |site| {
         match action.as_str() {
             "approve" => steer::approve(&Factory::open(site.board, &machine()?)?, &id)?,
@@ -168,15 +168,15 @@ struct Deal {
     check: String,
 }
 
-async fn deal(server: Shared, Form(form): Form<Deal>) -> Response {
+async fn deal_card(server: Shared, Form(form): Form<Deal>) -> Response {
     respond(server, move |site| {
         let spec = form.spec.replace("\r\n", "\n");
         ensure!(!spec.trim().is_empty(), "say what you want done");
         let given = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
-        let id = given(&form.id).map_or_else(|| new::id_for(site.board, &spec), Ok)?;
+        let id = given(&form.id).map_or_else(|| deal::id_for(site.board, &spec), Ok)?;
         let template = given(&form.template).unwrap_or("implement".into());
-        let options = new::Options { check: Vec::from_iter(given(&form.check)), ..Default::default() };
-        new::deal(site.board, &template, &id, Some(&spec), options)?;
+        let options = deal::Options { check: Vec::from_iter(given(&form.check)), ..Default::default() };
+        deal::card(site.board, &template, &id, Some(&spec), options)?;
         Ok(Redirect::to(&format!("/{}", site.query)))
     })
     .await

@@ -35,7 +35,7 @@ use crate::factory::Factory;
 use crate::format::config::Executor;
 use crate::repo::Repo;
 use crate::repo::git::{Git, Oid, branch_ref};
-use crate::workspace::{self, INCLUDE_FILE, SAVED_REFS};
+use crate::workspace::{self, Checkpoint, INCLUDE_FILE, SAVED_REFS};
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {
@@ -218,6 +218,19 @@ impl Order {
         parcel.finish("order.json", self).map(|()| file)
     }
 
+    /// In the pod: the commits that saving has set aside in each repository.
+    pub fn set_aside(&self) -> Result<Vec<Vec<Oid>>> {
+        let list = |repository: &Repository| {
+            let git = Git::discover(&self.repo.at.root.join(&repository.path));
+            Ok(git
+                .run(&["for-each-ref", "--format=%(objectname)", SAVED_REFS])?
+                .lines()
+                .map(String::from)
+                .collect())
+        };
+        self.repositories.iter().map(list).collect()
+    }
+
     /// Makes the repositories of the order that has been unzipped in `dir`.
     pub fn unpack(dir: &Path) -> Result<Self> {
         let order: Self = disk::read_json(&dir.join("order.json"))?.context("the order is empty")?;
@@ -238,14 +251,32 @@ impl Order {
 }
 
 impl Work {
+    pub fn of_checkpoint(order: &Order, Checkpoint { commit, mut submodules, .. }: Checkpoint) -> Self {
+        let changed = order.repositories.iter().map(|it| Vec::from_iter(submodules.remove(&it.path)));
+        Self { commit: Some(commit), set_aside: changed.collect(), ..Self::default() }
+    }
+
+    /// On the host, once no later work can come: gives refs to what belongs on no branch.
+    pub fn keep_set_aside(&mut self, repositories: &[Repository], run_id: &str) -> Result<()> {
+        for (Repository { path, git_dir, .. }, commits) in repositories.iter().zip(&self.set_aside) {
+            for commit in commits {
+                let note = workspace::set_aside(
+                    &Git::at(git_dir, git_dir),
+                    run_id,
+                    commit,
+                    &workspace::changes_to(path),
+                )?;
+                // The notes of a run that was saved name them all, and a checkpoint has only submodules' commits.
+                if path != "" && !self.notes.contains(&note) {
+                    self.notes.push(note);
+                }
+            }
+        }
+        Ok(())
+    }
     /// In the pod: writes the work to the file `to`. What cannot travel fails a run that has ended, and keeps as
     /// little else as possible from travelling.
     pub fn pack(mut self, order: &Order, to: &Path) -> Result<()> {
-        for repository in &order.repositories {
-            let git = Git::discover(&order.repo.at.root.join(&repository.path));
-            let saved = git.run(&["for-each-ref", "--format=%(objectname)", SAVED_REFS])?;
-            self.set_aside.push(saved.lines().map(String::from).collect());
-        }
         self.has_output = true;
         while let Err(error) = self.write(order, to) {
             if self.has_output {
@@ -292,13 +323,7 @@ impl Work {
 
     /// On the host: stores the objects, and replaces `output` if the card is still there. An agent could have
     /// written any of the parcel, so it names no ref and no place.
-    pub fn unpack(
-        parcel: &File,
-        repositories: &[Repository],
-        run_id: &str,
-        output: &Path,
-        scratch: &Path,
-    ) -> Result<Self> {
+    pub fn unpack(parcel: &File, repositories: &[Repository], output: &Path, scratch: &Path) -> Result<Self> {
         let mut parcel = ZipArchive::new(BufReader::new(parcel))?;
         ensure!(
             parcel.decompressed_size().is_some_and(|size| size <= MAX_PARCEL.into()),
@@ -320,12 +345,9 @@ impl Work {
             let git = Git::at(&repository.git_dir, scratch);
             git.read_pack(&["unpack-objects", "-q"], pack)?;
             git.check_whole(&tips, &repository.commit)?;
-            for commit in work.set_aside.get(number).into_iter().flatten() {
-                workspace::set_aside(&git, run_id, commit, "")?;
-            }
         }
         if work.has_output && output.is_dir() {
-            disk::entries(output)?.iter().try_for_each(|old| disk::remove(old))?;
+            disk::clear(output)?;
 
             for index in 0..parcel.len() {
                 let mut entry = parcel.by_index(index)?;

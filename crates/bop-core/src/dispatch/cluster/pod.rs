@@ -75,6 +75,7 @@ pub fn work(machine: &Machine, version: &str) -> Result<()> {
             *text = String::from_utf8_lossy(&keys.masked(text.as_bytes())).into_owned();
         }
     }
+    work.set_aside = order.set_aside()?;
     work.pack(&order, &file("work.zip"))?;
     while !is_forsaken() {
         thread::sleep(POLL);
@@ -127,12 +128,12 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
 
     let (last, sent) = (Cell::new(Instant::now()), Cell::new(None));
     let checkpoint = |workspace: &Workspace| -> Result<()> {
-        let commit = if card.meta.reviews() { None } else { workspace.checkpoint()? };
-        let tree = commit.as_ref().map(|commit| git.tree_of(commit)).transpose()?;
-        let outputs = disk::walk(&card.output()).flatten();
-        let news = Some((tree, outputs.map(|entry| modified(entry.path())).max()));
+        let checkpoint = if card.meta.reviews() { None } else { workspace.checkpoint()? };
+        let outputs = disk::walk(&card.output()).flatten().map(|entry| modified(entry.path()));
+        let news = Some((checkpoint.as_ref().map(|checkpoint| checkpoint.trees.clone()), outputs.max()));
         if sent.take() != news {
-            Work { commit, ..Work::default() }.pack(order, &file("checkpoint.zip"))?;
+            let work = checkpoint.map(|checkpoint| Work::of_checkpoint(order, checkpoint));
+            work.unwrap_or_default().pack(order, &file("checkpoint.zip"))?;
         }
         sent.set(news);
         Ok(())

@@ -229,15 +229,16 @@ impl<'a> Remote<'a> {
         self.ask.work = span;
         self.ask.work.store(piece, &self.parcel)?;
         if self.ask.work.is_at_end() {
-            let Record { card, repositories, route, work, .. } = &mut self.record;
-            let fetched = Work::unpack(
-                &self.parcel,
-                repositories,
-                &route.run_id,
-                &card.join("output"),
-                &self.slot.dir,
-            )?;
-            *work = Work { commit: fetched.commit.or(work.commit.take()), ..fetched };
+            let Record { card, repositories, work, .. } = &mut self.record;
+            let mut fetched = Work::unpack(&self.parcel, repositories, &card.join("output"), &self.slot.dir)?;
+            // Where the pod could not send its work, the last checkpoint stands.
+            if fetched.commit.is_none() {
+                fetched.commit = work.commit.take();
+                if fetched.set_aside.iter().all(Vec::is_empty) {
+                    fetched.set_aside = std::mem::take(&mut work.set_aside);
+                }
+            }
+            *work = fetched;
             self.write_record()?;
         }
         Ok(())
@@ -245,16 +246,13 @@ impl<'a> Remote<'a> {
 
     /// Puts what was last fetched on the job's branch, and lets the pod go.
     fn finish(self, patience: Patience) -> Result<(Option<Ending>, Saved)> {
-        let Self { factory, slot, record: Record { card, job, route, work, .. }, mut connection, .. } = self;
+        let Self { factory, slot, record, mut connection, .. } = self;
+        let Record { card, job, route, repositories, mut work, .. } = record;
+        work.keep_set_aside(&repositories, &route.run_id)?;
         let mut saved = match work.commit {
-            Some(commit) => route.to.deliver(
-                factory,
-                &route.run_id,
-                &factory.repo.git(),
-                &route.start,
-                commit,
-                work.notes,
-            )?,
+            Some(commit) => {
+                route.to.deliver(&route.run_id, &factory.repo.git(), &route.start, commit, work.notes)?
+            }
             None => Saved { notes: work.notes, ..Saved::default() },
         };
         if let Some(connection) = &mut connection {

@@ -19,8 +19,8 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::EXIT_INTERRUPTED;
-use crate::commands::status::{self, advice_on_failure};
+use crate::commands::EXIT_INTERRUPTED;
+use crate::print;
 use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 use crate::views::overview::{self, Row};
 
@@ -173,18 +173,18 @@ impl Progress {
             return ui::json(&report).map(|()| code.into());
         }
 
-        status::landings("Landed", &self.landed, usize::MAX).map_or(Ok(()), ui::say)?;
-        let print = |heading, style, rows: &[&Row]| {
-            status::rows(heading, style, rows.iter().map(|&row| (row, None))).map_or(Ok(()), ui::say)
+        print::landings("Landed", &self.landed, usize::MAX).map_or(Ok(()), ui::say)?;
+        let show = |heading, style, rows: &[&Row]| {
+            print::jobs(heading, style, rows.iter().map(|&row| (row, None))).map_or(Ok(()), ui::say)
         };
-        print("Failed", RED, &failed)?;
-        failed.first().map(|row| ui::say(advice_on_failure(row))).transpose()?;
+        show("Failed", RED, &failed)?;
+        failed.first().map(|row| ui::say(print::advice_on_failure(row))).transpose()?;
         let (earlier, needs_user): (Vec<_>, _) =
             needs_user.into_iter().partition(|row| row.state == State::Failed);
-        print("Failed earlier", RED, &earlier)?;
-        print("Needs you", YELLOW, &needs_user)?;
-        print("Waiting", PLAIN, &waiting)?;
-        print("Still running", CYAN, &running)?;
+        show("Failed earlier", RED, &earlier)?;
+        show("Needs you", YELLOW, &needs_user)?;
+        show("Waiting", PLAIN, &waiting)?;
+        show("Still running", CYAN, &running)?;
         if let Some(id) = running.first().map(|row| ui::typed(&row.job)) {
             ui::say(paint(DIM, &format!("  Agents go on in the background. `bop kill {id}` stops one.")))?;
         }

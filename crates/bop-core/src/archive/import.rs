@@ -1,147 +1,26 @@
-//! A job as a zip: a folder for each of its cards, with its branch as a git bundle in the last.
-//!
-//! Nothing in an archive is trusted. It is unpacked aside, and its cards are dealt in quarantine, without
-//! whatever they say of approvals, landings and live processes.
+//! Takes in a job from a zip. Nothing in one is trusted: it is unpacked aside, and its cards are dealt in
+//! quarantine, without whatever they say of approvals, landings and live processes.
 
-use std::ffi::OsStr;
 use std::fs::Permissions;
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{self, Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use zip::write::SimpleFileOptions;
-use zip::{ZipArchive, ZipWriter};
+use zip::ZipArchive;
 
+use super::{BUNDLE, Shipment, check_size, is_litter};
 use crate::board::card::Card;
 use crate::board::deal::Draft;
 use crate::board::{State, check_team, job};
-use crate::disk::{self, Flock, MIB};
+use crate::disk::{self};
 use crate::factory::Factory;
 use crate::format::meta::{self, Meta, Outcome};
 use crate::format::names;
 use crate::repo::git::{Git, Oid, branch_ref};
 
-const MAX_BYTES: u64 = 2048 * MIB;
-const MAX_FILES: usize = 10_000;
-const BUNDLE: &str = "branch.bundle";
 /// What is not taken from an archive as it is. The rest is true only where it was written, or is drawn afresh.
 const NOT_COPIED: [&str; 6] = ["meta.json", BUNDLE, "logs/lease.json", "logs/pid", "logs/kill", "QuickLook"];
-
-/// A job that has been exported or imported.
-pub struct Shipment {
-    /// First to last.
-    pub cards: Vec<Card>,
-    /// The commit that its branch is at, if it has one.
-    pub head: Option<Oid>,
-    /// Links and the like, which stay behind.
-    pub left_out: Vec<PathBuf>,
-}
-
-/// What file managers leave in folders, and git's own, whose settings can name commands.
-fn is_litter(name: &OsStr) -> bool {
-    let name = name.to_string_lossy().to_lowercase();
-    name.starts_with("._")
-        || ["__macosx", ".ds_store", "icon\r", ".directory", ".git"].contains(&name.as_str())
-}
-
-fn check_size(files: usize, bytes: u128) -> Result<()> {
-    ensure!(bytes <= MAX_BYTES.into(), "it holds more than the limit of {} MiB", MAX_BYTES / MIB);
-    ensure!(files <= MAX_FILES, "it holds more than the limit of {MAX_FILES} files");
-    Ok(())
-}
-
-/// Writes the job that `id` belongs to into a new file.
-pub fn export(factory: &Factory, id: &str, to: &Path) -> Result<Shipment> {
-    let (board, git, to) = (&factory.board, factory.repo.git(), path::absolute(to)?);
-    ensure!(to.symlink_metadata().is_err(), "{} exists; delete it, or choose another name", to.display());
-    let folder = to.parent().filter(|folder| folder.is_dir());
-    let folder = folder.with_context(|| format!("the folder of {} does not exist", to.display()))?;
-    let scratch = tempfile::Builder::new().prefix(".bop-export-").tempdir_in(folder)?;
-    let (draft, bundle) = (scratch.path().join("zip"), scratch.path().join(BUNDLE));
-    let mut packer = Packer {
-        zip: ZipWriter::new(fs_err::File::create(&draft)?),
-        files: 0,
-        bytes: 0,
-        left_out: Vec::new(),
-    };
-
-    let locked = loop {
-        let seen = job::cards(board, id)?;
-        let lock = |card: &Card| Ok(Card::lock(board, &card.dir)?.filter(|now| now.text == card.text));
-        if let Some(locked) = seen.iter().map(lock).collect::<Result<Option<Vec<_>>>>()? {
-            break locked;
-        }
-    };
-    let cards: Vec<_> = locked.iter().map(|card| Card::clone(card)).collect();
-    for card in &cards {
-        for path in disk::entries(&card.dir)?.iter().filter(|path| !path.ends_with(BUNDLE)) {
-            let name = Path::new(&names::folder(&card.id)).join(path.strip_prefix(&card.dir)?);
-            // A link here is the user's, such as to a spec. One further down may be an agent's.
-            packer.add(&if path.is_file() { fs_err::canonicalize(path)? } else { path.clone() }, &name)?;
-        }
-    }
-    let last = &cards[cards.len() - 1];
-    let head = match &last.meta.landed_commit {
-        Some(commit) => git.lookup(commit)?,
-        None if last.has_branch() => git.branch(&last.branch())?,
-        None => None,
-    };
-    drop(locked);
-
-    if let Some(head) = &head {
-        write_bundle(&git, head, &factory.repo.target, &bundle)?;
-        packer.add(&bundle, &Path::new(&names::folder(&last.id)).join(BUNDLE))?;
-    }
-    packer.zip.finish()?.sync_all()?;
-    disk::rename_new(&draft, &to)?;
-    Ok(Shipment { cards, head, left_out: packer.left_out })
-}
-
-struct Packer {
-    zip: ZipWriter<fs_err::File>,
-    files: usize,
-    bytes: u64,
-    left_out: Vec<PathBuf>,
-}
-
-impl Packer {
-    /// A running agent may add to a file, or remove it, meanwhile.
-    fn add(&mut self, path: &Path, name: &Path) -> Result<()> {
-        let found = disk::if_found(fs_err::symlink_metadata(path))?;
-        let Some(found) = found.filter(|_| !name.iter().any(is_litter)) else { return Ok(()) };
-        if found.is_dir() {
-            let add = |inner: &PathBuf| self.add(inner, &name.join(inner.strip_prefix(path)?));
-            return disk::entries(path)?.iter().try_for_each(add);
-        }
-        if !found.is_file() {
-            self.left_out.push(name.to_owned());
-        } else if let Some((file, size)) = disk::open_agent_file(path)? {
-            (self.files, self.bytes) = (self.files + 1, self.bytes + size);
-            check_size(self.files, self.bytes.into())?;
-            let written = jiff::ZonedDateTime::try_from(found.modified()?)?.datetime();
-            let options = SimpleFileOptions::default()
-                .unix_permissions(found.permissions().mode())
-                .last_modified_time(written.try_into().unwrap_or_default());
-            self.zip.start_file_from_path(name, options)?;
-            io::copy(&mut file.take(size), &mut self.zip)?;
-        }
-        Ok(())
-    }
-}
-
-/// Only what the target's remotes have is left out: bop never pushes, so the local target may be far ahead.
-fn write_bundle(git: &Git, head: &str, target: &str, to: &Path) -> Result<()> {
-    let pushed = format!("--remotes=*/{target}");
-    // git refuses a bundle with no commit, and one with no ref.
-    let is_pushed = git.run(&["rev-list", "-1", head, "--not", &pushed])?.is_empty();
-    let known = if is_pushed { format!("{head}^@") } else { pushed };
-    let name = format!("refs/bop/export/{}", uuid::Uuid::now_v7());
-    git.move_ref(&name, None, head, "bop: export")?;
-    let args = ["bundle", "create", "-q"].map(OsStr::new).into_iter().chain([to.as_os_str()]);
-    let written = git.run(&Vec::from_iter(args.chain([&name, "--not", &known].map(OsStr::new))));
-    git.run(&["update-ref", "-d", &name]).and(written).map(drop)
-}
 
 pub fn is_zip(path: &Path) -> Result<bool> {
     let mut start = Vec::new();
@@ -155,14 +34,10 @@ pub fn is_zip(path: &Path) -> Result<bool> {
 pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<Shipment> {
     let (board, repo, git) = (&factory.board, &factory.repo, factory.repo.git());
     team.map(check_team).transpose()?;
-    let area = board.prepare_state("import")?;
-    fs_err::create_dir_all(&area)?;
-    let _turn = Flock::wait(&area)?;
-    disk::entries(&area)?.iter().try_for_each(|abandoned| disk::remove(abandoned))?;
-    let scratch = tempfile::tempdir_in(&area)?;
+    let scratch = board.scratch("import")?;
     // Where the card's own folder was left out, the archive's name stands in for it.
     let name = Path::new(archive.file_stem().unwrap_or_default()).file_name();
-    let root = scratch.path().join(name.unwrap_or("card".as_ref()));
+    let root = scratch.dir.path().join(name.unwrap_or("card".as_ref()));
     unpack(BufReader::new(fs_err::File::open(archive)?), disk::size(archive)?, &root)?;
     let mut found = one_job(find_cards(&root, &root)?)?;
     gather_checks(&mut found);
@@ -195,7 +70,10 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
     let landed = landing.filter(|commit| Some(commit) == claimed);
     let bundle = Some(last.dir.join(BUNDLE)).filter(|bundle| bundle.is_file() && landed.is_none());
     let head = bundle.map(|bundle| read_bundle(&git, &bundle, &repo.tip(&git)?)).transpose()?;
-    let branch = free_branch(&git, &job, last.owns_branch() && last.has_branch(), head.as_deref())?;
+    // Under a name of bop's making, the job can neither take over a branch nor pass for one. The gate treats a
+    // branch that a job was given with more care than one that it made.
+    let kind = if (last.owns_branch() && last.has_branch()) || head.is_none() { "job" } else { "imported" };
+    let branch = git.free_branch(&format!("{kind}/{job}"), &job, head.as_deref())?;
 
     let mut drafts = Vec::new();
     for (at, card) in found.iter().enumerate().skip(present.len()) {
@@ -340,21 +218,4 @@ fn read_bundle(git: &Git, bundle: &Path, tip: &str) -> Result<Oid> {
         "its branch is of another project; import it in a clone of that one"
     );
     Ok(head)
-}
-
-/// A name of bop's making, so that the job can neither take over a branch nor pass for one. A branch that is
-/// at `head` already is one that an earlier try made.
-fn free_branch(git: &Git, job: &str, is_jobs_own: bool, head: Option<&str>) -> Result<String> {
-    // The gate treats a branch that a job was given with more care than one that it made.
-    let kind = if is_jobs_own || head.is_none() { "job" } else { "imported" };
-    let prefix = format!("{kind}{}", if git.branch(kind)?.is_some() { '-' } else { '/' });
-    let spares = (0..100).map(|attempt| names::spare_branch(&prefix, job, attempt));
-    for name in [format!("{prefix}{job}")].into_iter().filter(|name| names::is_branch(name)).chain(spares) {
-        // This lists the branches below the name too, which would be in its way.
-        let there = git.run(&["for-each-ref", "--format=%(objectname) %(refname)", &branch_ref(&name)])?;
-        if there.is_empty() || head.is_some_and(|head| there == format!("{head} {}", branch_ref(&name))) {
-            return Ok(name);
-        }
-    }
-    bail!("every name for its branch is taken; delete some that start with {prefix}")
 }
