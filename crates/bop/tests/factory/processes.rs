@@ -6,7 +6,7 @@ use bop_core::process;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::world::{World, assert_has, send};
+use crate::world::{World, assert_has, send, write_program};
 
 /// Starts children that are hard to end. Each appends to `$SHARED/alive` for as long as it lives.
 const STUBBORN: &str = r#"beat='while [ -d "$0" ]; do echo >> "$0/alive"; sleep 0.02; done'
@@ -225,6 +225,21 @@ fn time_that_a_run_stands_still_does_not_count_towards_its_timeout() {
     let world = World::new();
     world.agent(STEADY);
     succeeds_after_a_standstill(&world, json!({"timeout_seconds": 10}));
+}
+
+#[test]
+fn time_that_a_built_in_adapter_stands_still_does_not_count_towards_its_timeout() {
+    let world = World::new();
+    write_program(&world.bin().join("codex"), &format!("#!/bin/sh\n{STEADY}\n"));
+    succeeds_after_a_standstill(&world, json!({"timeout_seconds": 10, "provider_chain": ["codex"]}));
+}
+
+#[test]
+fn time_that_a_built_in_adapter_stands_still_does_not_use_up_its_patience_with_a_setback() {
+    let world = World::new();
+    let setback = json!({"type": "error", "message": "unexpected status 401 Unauthorized"});
+    write_program(&world.bin().join("codex"), &format!("#!/bin/sh\necho '{setback}'; sleep 1\n{STEADY}\n"));
+    succeeds_after_a_standstill(&world, json!({"provider_chain": ["codex"]}));
 }
 
 #[test]
