@@ -54,7 +54,7 @@ pub fn jobs<'a>(
             let since = row.started_at.map(|started| format!(" for {}", ui::took(started, None)));
             format!("{}{}", row.provider.as_deref().unwrap_or("starting"), since.unwrap_or_default())
         };
-        let cost = usage.and_then(|usage| usage.cost_usd).map(ui::dollars);
+        let cost = usage.and_then(|usage| usage.spent.cost).map(ui::dollars);
         vec![
             (style, row.job.clone()),
             (DIM, row.stage.clone()),

@@ -190,14 +190,14 @@ pub fn usage(usage: &Usage) -> String {
         Some(tokens @ ..1_000_000) => format!("{:.0}k", tokens as f64 / 1e3),
         Some(tokens) => format!("{:.1}M", tokens as f64 / 1e6),
     };
-    let cost = match (usage.cost_usd, usage.runs_of_unknown_cost) {
+    let cost = match (usage.spent.cost, usage.runs_of_unknown_cost) {
         (None, _) => "cost unknown".to_owned(),
         (Some(cost), 0) => dollars(cost),
         (Some(cost), unknown) => {
             format!("{} and {} of unknown cost", dollars(cost), count(unknown as usize, "run"))
         }
     };
-    match (usage.prompt_tokens, usage.completion_tokens) {
+    match (usage.spent.input, usage.spent.output) {
         (None, None) => cost,
         (input, output) => format!("{} tokens in, {} out, {cost}", tokens(input), tokens(output)),
     }

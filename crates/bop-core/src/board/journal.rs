@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{Board, lineage};
 use crate::format::config::Config;
 use crate::format::meta::Run;
+use crate::format::report::Spent;
 use crate::{disk, format, process};
 
 /// `id` is the job's.
@@ -175,29 +176,25 @@ impl Reader {
     }
 }
 
-/// Tokens and money. A figure that no run reported is `None`.
+/// What some runs have used, as far as they reported it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Usage {
     pub runs: u64,
-    pub prompt_tokens: Option<u64>,
-    pub completion_tokens: Option<u64>,
-    /// The sum of the costs that were reported.
-    pub cost_usd: Option<f64>,
+    #[serde(flatten)]
+    pub spent: Spent,
     pub runs_of_unknown_cost: u64,
 }
 
 impl Usage {
     pub fn of<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Self {
-        let tokens = |sum: Option<u64>, more: Option<u64>| {
-            more.map(|more| more.saturating_add(sum.unwrap_or(0))).or(sum)
-        };
-        runs.into_iter().fold(Self::default(), |sum, run| Self {
-            runs: sum.runs + 1,
-            prompt_tokens: tokens(sum.prompt_tokens, run.prompt_tokens),
-            completion_tokens: tokens(sum.completion_tokens, run.completion_tokens),
-            cost_usd: run.cost_usd.map(|cost| cost + sum.cost_usd.unwrap_or(0.0)).or(sum.cost_usd),
-            runs_of_unknown_cost: sum.runs_of_unknown_cost + u64::from(run.cost_usd.is_none()),
-        })
+        let mut usage = Self::default();
+        for run in runs {
+            usage.runs += 1;
+            usage.spent +=
+                Spent { input: run.prompt_tokens, output: run.completion_tokens, cost: run.cost_usd };
+            usage.runs_of_unknown_cost += u64::from(run.cost_usd.is_none());
+        }
+        usage
     }
 }
 

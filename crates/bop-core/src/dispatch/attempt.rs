@@ -201,7 +201,7 @@ impl Attempt<'_> {
         let Some(budget) = self.card.meta.budget().filter(|_| self.adapter.program.is_some()) else {
             return Ok(None);
         };
-        let used = read_report(self.card)?.completion_tokens.filter(|&used| used > budget);
+        let used = read_report(self.card)?.spent.output.filter(|&used| used > budget);
         let reason = |used| {
             format!(
                 "was stopped at {used} output tokens, past its stage's budget of {budget}; raise stage_budgets"
@@ -227,10 +227,8 @@ pub(super) fn read_report(card: &Card) -> Result<Report> {
         disk::read_agent_text(&card.output().join("run.json"), MIB).unwrap_or_default().unwrap_or_default();
     let mut fields: serde_json::Map<_, _> = meta::from_json(&text).unwrap_or_default();
     fields.retain(|key, value| serde_json::from_value::<Report>(serde_json::json!({ key: value })).is_ok());
-    let report: Report = serde_json::from_value(fields.into())?;
-    Ok(Report {
-        cost_usd: report.cost_usd.filter(|cost| *cost >= 0.0),
-        model: report.model.map(|model| shorten(&model, 200)),
-        ..report
-    })
+    let mut report: Report = serde_json::from_value(fields.into())?;
+    report.spent.cost.take_if(|cost| *cost < 0.0);
+    report.model = report.model.map(|model| shorten(&model, 200));
+    Ok(report)
 }

@@ -69,7 +69,7 @@ impl<'a> Planner<'a> {
             .full_disk()
             .and_then(|reason| wait(Until::Time(format::now() + SignedDuration::from_secs(2)), reason));
         if let Some(cap) = factory.settings.config.max_cost_per_day
-            && today.usage(&factory.board)?.cost_usd.unwrap_or(0.0) >= cap
+            && today.usage(&factory.board)?.spent.cost.unwrap_or(0.0) >= cap
         {
             let reason = format!(
                 "today's runs have cost max_cost_per_day (${cap:.2}); raise it in config.toml, or work resumes at midnight"

@@ -83,12 +83,11 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
     let sequel = rejection.unwrap_or_else(|| sequel(&meta, &ending));
     let budget = meta.budget();
     if let Some(run) = meta.runs.last_mut().filter(|run| run.outcome.is_none()) {
-        let Report { model, prompt_tokens, completion_tokens, cost_usd, .. } = ending.report;
-        let overrun = completion_tokens.zip(budget).filter(|(used, budget)| used > budget);
+        let Report { model, spent, .. } = ending.report;
+        let overrun = spent.output.zip(budget).filter(|(used, budget)| used > budget);
         let overrun = overrun.map(|(used, budget)| format!("over budget: {used} output tokens of {budget}"));
         (run.outcome, run.ended_at) = (Some(ending.outcome), Some(format::now()));
-        (run.prompt_tokens, run.completion_tokens, run.cost_usd) =
-            (prompt_tokens, completion_tokens, cost_usd);
+        (run.prompt_tokens, run.completion_tokens, run.cost_usd) = (spent.input, spent.output, spent.cost);
         (run.start_commit, run.end_commit) = (ending.start_commit, ending.commit.clone());
         run.model = model.or(run.model.take());
         run.reason = Some(ending.reason).filter(|reason| !reason.is_empty()).or(overrun);

@@ -4,6 +4,7 @@
 
 mod tree;
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::{ErrorKind, Read, Write};
@@ -180,6 +181,27 @@ fn unless_gone(signalled: rustix::io::Result<()>) -> Result<()> {
         // What macOS says of a group that has only zombies left.
         Err(Errno::PERM) if IS_MAC => Ok(()),
         other => other.context("cannot signal a process"),
+    }
+}
+
+/// Counts the time in which this process runs, for one who looks at it often. Time asleep or suspended shows as a
+/// long gap between two looks, and counts for a second at most.
+pub struct Stopwatch {
+    looked: Cell<Instant>,
+    elapsed: Cell<Duration>,
+}
+
+impl Default for Stopwatch {
+    fn default() -> Self {
+        Self { looked: Instant::now().into(), elapsed: Cell::default() }
+    }
+}
+
+impl Stopwatch {
+    pub fn elapsed(&self) -> Duration {
+        let gap = self.looked.replace(Instant::now()).elapsed();
+        self.elapsed.update(|elapsed| elapsed + gap.min(Duration::from_secs(1)));
+        self.elapsed.get()
     }
 }
 

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
-use super::{GRACE, Helper, POLL, command, helpers, mark_variable, spawn, unless_gone};
+use super::{GRACE, Helper, POLL, Stopwatch, command, helpers, mark_variable, spawn, unless_gone};
 use crate::machine::IS_MAC;
 
 /// Kills a process group if this process dies, which closes the helper's input.
@@ -61,20 +61,18 @@ impl Tree {
     }
 
     /// Waits for the command, then ends the tree. Every `tick`, `interrupt` is told how long the command has
-    /// had, and may give a reason to end it early. Time asleep or suspended does not count.
+    /// had by a [`Stopwatch`], and may give a reason to end it early.
     pub fn supervise<Reason>(
         mut self,
         tick: Duration,
         mut interrupt: impl FnMut(Duration) -> Result<Option<Reason>>,
     ) -> Result<Result<ExitStatus, Reason>> {
-        let (mut elapsed, mut last) = (Duration::ZERO, Instant::now());
+        let clock = Stopwatch::default();
         let mut watch = || loop {
             if let Some(status) = self.wait(tick)? {
                 return Ok(Ok(status));
             }
-            elapsed +=
-                std::mem::replace(&mut last, Instant::now()).elapsed().min(tick + Duration::from_secs(1));
-            if let Some(reason) = interrupt(elapsed)? {
+            if let Some(reason) = interrupt(clock.elapsed())? {
                 return Ok(Err(reason));
             }
         };

@@ -5,9 +5,10 @@ use std::process::Command;
 use anyhow::Result;
 use bop_core::disk;
 use bop_core::format::meta::IMPLEMENT_STAGE;
+use bop_core::format::report::Spent;
 
 use super::cli::{Cli, Reader};
-use super::progress::{Progress, Usage, append_bounded};
+use super::progress::{Progress, append_bounded};
 use super::task::Task;
 use super::trouble::{Kind, Trouble};
 use super::{Adapter, Agent, state};
@@ -125,7 +126,7 @@ fn trouble(line: &str) -> Option<Trouble> {
 }
 
 /// Reads "Tokens: 2.4k sent, 20 received. Cost: $0.01 message, $0.02 session.", which may be two lines.
-fn usage(line: &str) -> Option<Usage> {
+fn usage(line: &str) -> Option<Spent> {
     let before = |label| line.split_once(label)?.0.rsplit([' ', '$']).next();
     let count = |label| {
         let figure = before(label)?;
@@ -134,8 +135,8 @@ fn usage(line: &str) -> Option<Usage> {
     };
     let cost = before(" message, ").and_then(|cost| cost.parse().ok());
     match line.split_once(": ")?.0 {
-        "Tokens" => Some(Usage { input: Some(count(" sent")?), output: Some(count(" received")?), cost }),
-        "Cost" => Some(Usage { cost: Some(cost?), ..Usage::default() }),
+        "Tokens" => Some(Spent { input: Some(count(" sent")?), output: Some(count(" received")?), cost }),
+        "Cost" => Some(Spent { cost: Some(cost?), ..Spent::default() }),
         _ => None,
     }
 }

@@ -2,14 +2,16 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Result;
+use bop_core::format::report::{Spent, sum};
 use bop_core::machine::{AgentState, Guarded};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, items, json, text};
-use super::progress::{Progress, Usage, sum};
+use super::progress::{Progress, tokens};
 use super::story::Kind::{Failed, Notice, Said};
 use super::story::{self, Note};
 use super::task::Task;
@@ -33,7 +35,7 @@ pub const ADAPTER: Adapter = Adapter {
 };
 
 /// A task in the background wakes the agent for another turn when it finishes.
-const REST: SignedDuration = SignedDuration::from_mins(10);
+const REST: Duration = Duration::from_mins(10);
 
 pub fn serves(model: &str) -> bool {
     let alias = ["opus", "opusplan", "sonnet", "haiku", "fable"].contains(&model.trim_end_matches("[1m]"));
@@ -172,7 +174,7 @@ impl Events {
     }
 
     /// What a part of a reply adds to the usage.
-    fn count(&mut self, message: &Value) -> Usage {
+    fn count(&mut self, message: &Value) -> Spent {
         if !message["id"].is_null() && message["id"] == self.reply {
             return self.grow(&message["usage"]);
         }
@@ -182,10 +184,10 @@ impl Events {
         usage
     }
 
-    fn grow(&mut self, usage: &Value) -> Usage {
+    fn grow(&mut self, usage: &Value) -> Spent {
         let output = usage["output_tokens"].as_u64().map(|tokens| tokens.saturating_sub(self.counted));
         self.counted += output.unwrap_or(0);
-        Usage { output, ..Usage::default() }
+        Spent { output, ..Spent::default() }
     }
 
     fn with_reset(&self, trouble: Trouble) -> Trouble {
@@ -217,20 +219,20 @@ impl Events {
     }
 }
 
-fn usage(usage: &Value) -> Usage {
+fn usage(usage: &Value) -> Spent {
     let input = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
-    Usage { input: sum(input.map(|key| usage[key].as_u64())), ..Usage::of(usage) }
+    Spent { input: sum(input.map(|key| usage[key].as_u64())), ..tokens(usage) }
 }
 
-fn total(result: &Value) -> Usage {
+fn total(result: &Value) -> Spent {
     let cost = result["total_cost_usd"].as_f64();
     // `usage` leaves out the subagents.
     let Some(models) = result["modelUsage"].as_object().filter(|models| !models.is_empty()) else {
-        return Usage { cost, ..usage(&result["usage"]) };
+        return Spent { cost, ..usage(&result["usage"]) };
     };
     let count = |key| sum(models.values().map(|model| model[key].as_u64()));
     let input = sum(["inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens"].map(count));
-    Usage { input, output: count("outputTokens"), cost }
+    Spent { input, output: count("outputTokens"), cost }
 }
 
 fn retried(event: &Value) -> String {

@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use bop_core::disk;
 use bop_core::process::{self, Tree};
-use jiff::Timestamp;
 use serde_json::Value;
 
 use super::progress::Progress;
@@ -174,7 +173,7 @@ fn watch(
             return Ok(Some(status));
         }
         task.may_go_on()?;
-        if let Some(outcome) = task.progress.overdue(Timestamp::now()) {
+        if let Some(outcome) = task.progress.overdue(task.progress.clock.elapsed()) {
             return Ok(outcome.map(|()| None)?);
         }
         if saved != task.progress.usage {

@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, items, json, text};
-use super::progress::{Progress, Usage};
+use super::progress::{Progress, tokens};
 use super::story::Kind::{Failed, Notice, Said};
 use super::story::{self, Note};
 use super::task::Task;
@@ -94,7 +94,7 @@ impl Reader for Events {
             ("error", _) => progress.stumbled(trouble(text(&event["message"]))),
             ("turn.failed", _) => progress.failed(trouble(text(&event["error"]["message"]))),
             ("turn.completed", _) => {
-                progress.usage = Usage::of(&event["usage"]);
+                progress.usage = tokens(&event["usage"]);
                 progress.succeeded();
             }
             _ => {}

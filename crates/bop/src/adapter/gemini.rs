@@ -8,7 +8,7 @@ use bop_core::machine::AgentState;
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, json, text};
-use super::progress::{Progress, Usage};
+use super::progress::{Progress, tokens};
 use super::story::Kind::{Failed, Notice, Saying};
 use super::story::{self, Note};
 use super::task::Task;
@@ -80,7 +80,7 @@ impl Reader for Events {
             "tool_use" => progress.acted(),
             "error" => self.notice = text(&event["message"]).into(),
             "result" => {
-                progress.usage = Usage::of(&event["stats"]);
+                progress.usage = tokens(&event["stats"]);
                 self.error = event["error"]["message"].as_str().map(String::from);
                 if event["status"] == "success" {
                     return progress.succeeded();

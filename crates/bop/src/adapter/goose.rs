@@ -4,11 +4,12 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
+use bop_core::format::report::Spent;
 use bop_core::machine::AgentState;
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, items, json, text};
-use super::progress::{Progress, Usage};
+use super::progress::{Progress, tokens};
 use super::story::Kind::{Failed, Notice, Saying};
 use super::story::{self, Note};
 use super::task::Task;
@@ -68,7 +69,7 @@ impl Reader for Events {
             "error" => progress.stumbled(Trouble::from_provider(None, text(&event["error"]))),
             "complete" => {
                 // Older versions give only a total, which cannot be split.
-                progress.usage = Usage { cost: event["cost_usd"].as_f64(), ..Usage::of(&event) };
+                progress.usage = Spent { cost: event["cost_usd"].as_f64(), ..tokens(&event) };
                 // This event follows an error too.
                 match progress.setback() {
                     Some(trouble) => progress.failed(trouble),

@@ -2,14 +2,16 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Result;
+use bop_core::format::report::{Spent, sum};
 use bop_core::machine::{AgentState, Guarded};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::cli::{Cli, Reader, json, text};
-use super::progress::{Progress, Usage, sum};
+use super::progress::Progress;
 use super::story::Kind::{Failed, Said};
 use super::story::{self, Note};
 use super::task::Task;
@@ -32,7 +34,7 @@ pub const ADAPTER: Adapter = Adapter {
 };
 
 /// It has no final event: a step that sums up a long conversation ends as the last one does.
-const REST: SignedDuration = SignedDuration::from_mins(2);
+const REST: Duration = Duration::from_mins(2);
 
 fn state(home: &Path) -> AgentState {
     let own = |variable, default| state::folder(variable, home.join(default)).join("opencode");
@@ -75,7 +77,7 @@ impl Reader for Events {
             "step_finish" => {
                 let tokens = &part["tokens"];
                 let input = [&tokens["input"], &tokens["cache"]["read"], &tokens["cache"]["write"]];
-                progress.spent(Usage {
+                progress.spent(Spent {
                     input: sum(input.map(Value::as_u64)),
                     output: sum([&tokens["output"], &tokens["reasoning"]].map(Value::as_u64)),
                     // Zero is what it gives for a model whose price it does not know.

@@ -1,59 +1,37 @@
 //! What any agent does, in one vocabulary, and how a run stands after it.
 
-use std::ops::AddAssign;
+use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use bop_core::format::report::Spent;
+use bop_core::process::Stopwatch;
 use serde_json::Value;
 
 use super::trouble::{Kind, Trouble};
 
 /// How long a program may stay after its last word.
-const LINGER: SignedDuration = SignedDuration::from_secs(5);
+const LINGER: Duration = Duration::from_secs(5);
 /// More setbacks in a row than any of the programs' own retry policies has: this is a loop.
 const LOOP: u32 = 12;
 const MESSAGE_BYTES: usize = 1 << 20;
 
-/// An absent figure is unknown, which is not zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Usage {
-    /// Cached tokens included.
-    pub input: Option<u64>,
-    /// Reasoning included.
-    pub output: Option<u64>,
-    pub cost: Option<f64>,
-}
-
-impl Usage {
-    /// The counts under the names that most programs give them.
-    pub fn of(counts: &Value) -> Self {
-        Self { input: counts["input_tokens"].as_u64(), output: counts["output_tokens"].as_u64(), cost: None }
-    }
-}
-
-impl AddAssign for Usage {
-    fn add_assign(&mut self, more: Self) {
-        self.input = sum([self.input, more.input]);
-        self.output = sum([self.output, more.output]);
-        self.cost = more.cost.map(|cost| cost + self.cost.unwrap_or(0.0)).or(self.cost);
-    }
-}
-
-/// The sum of the counts that are known, if any is.
-pub fn sum(counts: impl IntoIterator<Item = Option<u64>>) -> Option<u64> {
-    counts.into_iter().flatten().reduce(u64::saturating_add)
+/// The counts of tokens under the names that most programs give them.
+pub fn tokens(counts: &Value) -> Spent {
+    Spent { input: counts["input_tokens"].as_u64(), output: counts["output_tokens"].as_u64(), cost: None }
 }
 
 /// How the run ends if the agent does no more, and until when it may.
 struct Standing {
     outcome: Result<(), Trouble>,
-    until: Timestamp,
+    until: Duration,
 }
 
 #[derive(Default)]
 pub struct Progress {
+    /// It has run since the adapter started, and gives all times here.
+    pub clock: Stopwatch,
     pub model: Option<String>,
     /// A figure that comes when stopping would save nothing is put here, and not through [`Self::spent`].
-    pub usage: Usage,
+    pub usage: Spent,
     budget: Option<u64>,
     message: String,
     standing: Option<Standing>,
@@ -98,7 +76,7 @@ impl Progress {
     }
 
     /// More usage, reported as the run goes. This is what a budget stops.
-    pub fn spent(&mut self, usage: Usage) {
+    pub fn spent(&mut self, usage: Spent) {
         self.usage += usage;
         self.overspent |= self.budget.is_some() && self.usage.output > self.budget;
     }
@@ -106,7 +84,7 @@ impl Progress {
     /// A request failed. The program may try again.
     pub fn stumbled(&mut self, trouble: Trouble) {
         self.setbacks = self.setbacks.saturating_add(1);
-        let patience = SignedDuration::from_secs(match trouble.kind {
+        let patience = Duration::from_secs(match trouble.kind {
             _ if self.setbacks >= LOOP => 1,
             // Time enough to renew a token.
             kind if kind.needs_user() => 10,
@@ -117,13 +95,13 @@ impl Progress {
         });
         let earlier = self.standing.as_ref().filter(|standing| standing.outcome.is_err());
         let until =
-            earlier.map_or(Timestamp::MAX, |standing| standing.until).min(Timestamp::now() + patience);
+            earlier.map_or(Duration::MAX, |standing| standing.until).min(self.clock.elapsed() + patience);
         self.standing = Some(Standing { outcome: Err(trouble), until });
     }
 
     /// The work is done, unless more follows within `rest`.
-    pub fn resting(&mut self, rest: SignedDuration) {
-        self.standing = Some(Standing { outcome: Ok(()), until: Timestamp::now() + rest });
+    pub fn resting(&mut self, rest: Duration) {
+        self.standing = Some(Standing { outcome: Ok(()), until: self.clock.elapsed() + rest });
     }
 
     pub fn succeeded(&mut self) {
@@ -131,7 +109,7 @@ impl Progress {
     }
 
     pub fn failed(&mut self, trouble: Trouble) {
-        self.standing = Some(Standing { outcome: Err(trouble), until: Timestamp::now() + LINGER });
+        self.standing = Some(Standing { outcome: Err(trouble), until: self.clock.elapsed() + LINGER });
     }
 
     /// The agent's last words.
@@ -145,7 +123,7 @@ impl Progress {
     }
 
     /// The outcome, once the program is no longer worth waiting for.
-    pub fn overdue(&self, now: Timestamp) -> Option<Result<(), Trouble>> {
+    pub fn overdue(&self, now: Duration) -> Option<Result<(), Trouble>> {
         self.standing.as_ref().filter(|standing| now >= standing.until).and_then(|_| self.outcome())
     }
 

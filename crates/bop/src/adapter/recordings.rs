@@ -1,13 +1,16 @@
 //! Every recording of a real CLI in `testkit/transcripts`, and what it must be read as.
 
+use bop_core::format::report::Spent;
+
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 
 use super::cli::{Stream, Transcript};
-use super::progress::{Progress, Usage};
+use super::progress::Progress;
 use super::trouble::Kind::{self, Failed, Limited, LoggedOut, NoCredit, Outage, Setup, UnknownModel};
 use super::trouble::Trouble;
 use super::{Agent, codex, named};
@@ -29,7 +32,7 @@ fn replay(name: &str, case: &str) -> (Option<Result<(), Trouble>>, Progress) {
     transcript.read(Stream::Stderr, &part("stderr"), &mut progress);
     let exit = String::from_utf8(part("exit")).unwrap();
     let outcome = if exit.starts_with("timeout") && case != "sigterm" {
-        progress.overdue(Timestamp::now() + SignedDuration::from_mins(5))
+        progress.overdue(progress.clock.elapsed() + Duration::from_mins(5))
     } else {
         let code: i32 = exit.trim_start_matches("timeout").trim().parse().unwrap();
         Some(transcript.conclude(ExitStatus::from_raw(code << 8), &mut progress))
@@ -132,7 +135,7 @@ fn usage_is_what_was_reported_and_no_more() {
         ("aider", "auth", None, None),
     ] {
         let (input, output) = tokens.unzip();
-        assert_eq!(replay(name, case).1.usage, Usage { input, output, cost }, "{name}/{case}");
+        assert_eq!(replay(name, case).1.usage, Spent { input, output, cost }, "{name}/{case}");
     }
 }
 
@@ -151,10 +154,9 @@ fn a_retry_is_given_time_but_a_loop_is_not() {
     for (name, case, seconds) in
         [("codex", "long_retry", 60), ("opencode", "usage_limit", 5), ("opencode", "cut_stream", 1)]
     {
-        let before = Timestamp::now();
         let progress = replay(name, case).1;
-        let is_overdue =
-            |start, seconds| progress.overdue(start + SignedDuration::from_secs(seconds)).is_some();
-        assert!(!is_overdue(before, seconds - 1) && is_overdue(Timestamp::now(), seconds), "{name}/{case}");
+        let is_overdue = |start, seconds| progress.overdue(start + Duration::from_secs(seconds)).is_some();
+        assert!(!is_overdue(Duration::ZERO, seconds - 1), "{name}/{case}");
+        assert!(is_overdue(progress.clock.elapsed(), seconds), "{name}/{case}");
     }
 }

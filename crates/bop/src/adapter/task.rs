@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bop_core::disk::{self, MIB};
@@ -35,7 +35,7 @@ pub struct Task {
     pub progress: Progress,
     prompt_file: PathBuf,
     timeout: Option<Duration>,
-    started: Instant,
+
     signal: StopSignal,
 }
 
@@ -59,7 +59,7 @@ impl Task {
             progress: Progress::new(budget.context("BOP_TOKEN_BUDGET must be a whole number of tokens")?),
             prompt_file: args.prompt_file,
             timeout: args.timeout_seconds.map(Duration::from_secs),
-            started: Instant::now(),
+
             signal,
         })
     }
@@ -103,7 +103,7 @@ impl Task {
             return Err(Trouble::new(Kind::Failed, "was stopped by a signal"));
         }
         self.progress.within_budget()?;
-        match self.timeout.filter(|&timeout| self.started.elapsed() >= timeout) {
+        match self.timeout.filter(|&timeout| self.progress.clock.elapsed() >= timeout) {
             Some(timeout) => Err(self.progress.setback().unwrap_or_else(|| {
                 Trouble::new(Kind::Failed, format!("timed out after {} s", timeout.as_secs()))
             })),
@@ -166,9 +166,7 @@ impl Task {
     fn report(&self) -> Report {
         Report {
             model: self.progress.model.clone().or_else(|| self.model.clone()),
-            prompt_tokens: self.progress.usage.input,
-            completion_tokens: self.progress.usage.output,
-            cost_usd: self.progress.usage.cost,
+            spent: self.progress.usage,
             ..Report::default()
         }
     }

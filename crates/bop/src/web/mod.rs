@@ -102,7 +102,7 @@ impl<'a> Face<'a> {
         let glyph = row.glyph.as_deref().and_then(Glyph::leading);
         let joker = if glyph.is_some_and(Glyph::is_joker) { "★" } else { "" };
         let rank = glyph.and_then(Glyph::rank).map_or(joker, |(name, _)| name);
-        Self { row, rank, suit: glyph.and_then(Glyph::suit), cost: usage.cost_usd, action: row.action() }
+        Self { row, rank, suit: glyph.and_then(Glyph::suit), cost: usage.spent.cost, action: row.action() }
     }
 }
 

@@ -77,7 +77,7 @@ fn an_answer_about_rate_limits_is_no_rate_limit() {
     for cli in CLIS {
         let bench = Bench::new("Handle rate limits.");
         let report = bench.expect(0, &mut stubbed(&bench, cli, "cat ../answer", message, 60));
-        assert_eq!((report.reason, report.retry_at, report.cost_usd), (None, None, None), "{cli}");
+        assert_eq!((report.reason, report.retry_at, report.spent.cost), (None, None, None), "{cli}");
         assert_eq!(bench.read("card/output/result.md").trim(), message, "{cli}");
     }
 }
@@ -214,10 +214,10 @@ fn usage_is_on_disk_while_it_runs_and_a_signal_ends_the_tree() {
     let bench = Bench::new("Go.");
     let script = format!("{STRAY}; cat {}; sleep 600", recording("opencode/usage_limit_midway"));
     let mut adapter = stubbed(&bench, "opencode", &script, "", 600).stderr(Stdio::null()).spawn().unwrap();
-    wait_until(|| bench.report().completion_tokens == Some(20));
+    wait_until(|| bench.report().spent.output == Some(20));
     process::terminate(adapter.id()).unwrap();
     assert_eq!(adapter.wait().unwrap().code(), Some(1));
-    assert_eq!(bench.report().prompt_tokens, Some(100));
+    assert_eq!(bench.report().spent.input, Some(100));
     assert!(stray_is_gone(&bench));
 }
 
@@ -229,7 +229,7 @@ fn a_budget_stops_a_run_unless_usage_comes_only_at_its_end() {
     assert!(report.reason.unwrap().contains("budget of 19 output tokens"));
 
     let mut codex = stubbed(&bench, "codex", "cat ../answer", "Done.", 60);
-    assert_eq!(bench.expect(0, codex.env("BOP_TOKEN_BUDGET", "19")).completion_tokens, Some(20));
+    assert_eq!(bench.expect(0, codex.env("BOP_TOKEN_BUDGET", "19")).spent.output, Some(20));
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn mock_builds_a_file_for_each_job_and_passes_reviews() {
     assert_eq!(["spec", "plan", "qa"].map(|stage| run("one", stage)), [0; 3]);
     assert!(bench.read("card/output/result.md").ends_with("VERDICT: PASS\n"));
     assert_eq!([run("one", "implement"), run("one", "docs"), run("two", "implement")], [1, 1, 2]);
-    assert_eq!(bench.report().cost_usd, None);
+    assert_eq!(bench.report().spent.cost, None);
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn it_edits_files_and_hears_of_its_mistakes() {
 
     assert_eq!([bench.read("work/hello.txt"), bench.read("work/src/a.txt")], ["hi\n", "1 two two"]);
     assert!(bench.read("card/output/result.md").ends_with("cultural significance.\n"));
-    assert_eq!((report.prompt_tokens, report.completion_tokens, report.cost_usd), (Some(77), Some(54), None));
+    assert_eq!((report.spent.input, report.spent.output, report.spent.cost), (Some(77), Some(54), None));
     let last = requests.try_iter().last().unwrap().to_string();
     for told in ["occurs 2 times", "is left out", r"100000\n\n[The command exited with status 3.]"] {
         assert!(last.contains(told), "{told}");

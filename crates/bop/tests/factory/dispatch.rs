@@ -231,3 +231,31 @@ fn no_cluster_is_a_reason_to_wait_and_lfs_is_a_reason_not_to_go_there() {
     world.fails(&["run"]);
     assert_has(&world.reason("a"), &["uses Git LFS"]);
 }
+
+#[test]
+fn an_orphan_that_cannot_be_reaped_yet_holds_up_no_other_card() {
+    let world = World::new();
+    world.card("orphan", json!({}));
+    world.sh("mv .cards/pending/orphan.jobcard .cards/running/");
+    let held = bop_core::disk::Flock::wait(&world.dir_of("orphan")).unwrap();
+    world.card("other", json!({}));
+    let dispatcher = world.start(&["dispatcher", "--drain"]);
+    world.wait_for("other", "done");
+    assert!(world.is("orphan", "running"));
+    drop(held);
+    dispatcher.finish().ok();
+    world.expect("orphan", "done");
+    assert_eq!(world.lines("runs"), ["other", "orphan"]);
+}
+
+#[test]
+fn the_services_print_a_line_of_json_for_each_thing_that_they_do() {
+    let world = World::new();
+    world.card("a", json!({}));
+    for (service, last) in [("dispatcher", "a: implement done"), ("merge-gate", "a: merged as")] {
+        let printed = world.ok(&[service, "--once", "--json"]);
+        let lines = Vec::from_iter(printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+        assert!(lines.iter().all(|line| line["at"].as_str().unwrap().parse::<jiff::Timestamp>().is_ok()));
+        assert_has(lines.last().unwrap()["message"].as_str().unwrap(), &[last]);
+    }
+}

@@ -12,6 +12,7 @@ mod format;
 mod gate;
 mod icons;
 mod land;
+mod layers;
 mod links;
 mod maintain;
 mod processes;

@@ -247,7 +247,7 @@ fn odd_paths_work_and_are_shown_as_written() {
 
 #[test]
 fn a_branch_of_the_users_in_the_way_of_a_jobs_is_left_alone() {
-    for branch in ["job", "job/a"] {
+    for branch in ["job", "job/a", "job/a/b"] {
         let world = World::new();
         world.git(&["switch", "-qc", branch]);
         world.commit("unmerged", "mine\n");
@@ -257,6 +257,21 @@ fn a_branch_of_the_users_in_the_way_of_a_jobs_is_left_alone() {
         assert_ne!(world.meta("a")["worktree_branch"], branch);
         assert_eq!(world.git(&["rev-parse", branch]), tip);
         assert_eq!(world.git(&["ls-tree", "--name-only", "main"]), "README.md\na.txt");
+    }
+}
+
+#[test]
+fn work_whose_own_branch_cannot_be_made_is_kept_under_a_ref_that_the_reason_names() {
+    for in_the_way in ["mine", "mine/a/b"] {
+        let world = World::new();
+        world.git(&["branch", in_the_way]);
+        world.git(&["pack-refs", "--all"]);
+        world.card("a", json!({"worktree_branch": "mine/a"}));
+        world.ok(&["dispatcher", "--once"]);
+        world.expect("a", "failed");
+        let saved = world.git(&["for-each-ref", "--format=%(refname)", "refs/bop/saved"]);
+        assert_has(&world.reason("a"), &[in_the_way, &saved]);
+        assert_eq!(world.git(&["show", &format!("{saved}:a.txt")]), "a");
     }
 }
 

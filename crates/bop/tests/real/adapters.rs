@@ -34,8 +34,8 @@ fn succeeds(cli: &str) {
     assert!(bench.read("card/output/result.md").starts_with("It handles HTTP 429"));
     assert_eq!(bench.read("card/output/memory.md"), if cli == "aider" { "" } else { "noted\n" });
     let replies = if cli == "aider" { 1 } else { 2 };
-    assert_eq!((report.prompt_tokens, report.completion_tokens), (Some(100 * replies), Some(20 * replies)));
-    assert_eq!(report.cost_usd.is_some(), ["claude", "aider"].contains(&cli));
+    assert_eq!((report.spent.input, report.spent.output), (Some(100 * replies), Some(20 * replies)));
+    assert_eq!(report.spent.cost.is_some(), ["claude", "aider"].contains(&cli));
 
     let requests = stand_in.requests();
     for text in ["Write hi into hello.txt.", "no tabs.", "no globals."] {
@@ -98,7 +98,7 @@ fn a_run_past_its_budget_is_stopped_in_the_middle() {
         let report = bench.expect(1, adapter.env("BOP_TOKEN_BUDGET", "10"));
 
         assert!(report.reason.unwrap().contains("budget of 10 output tokens"), "{cli}");
-        assert_eq!((report.prompt_tokens, report.completion_tokens), (Some(100), Some(20)), "{cli}");
+        assert_eq!((report.spent.input, report.spent.output), (Some(100), Some(20)), "{cli}");
     }
 }
 

@@ -42,6 +42,17 @@ fn configure(world: &World, settings: &str) {
         .configure(&format!("executor = 'kubernetes'\nkubernetes.namespace = 'agents'\n{image}\n{settings}"));
 }
 
+fn add_submodule(world: &World) {
+    world.sh(
+        "git init -q ../lib; echo library > ../lib/lib.txt; git -C ../lib add .; git -C ../lib commit -qm lib
+        git -c protocol.file.allow=always submodule --quiet add ../lib lib; git commit -qm lib",
+    );
+}
+
+fn saved_in_submodule(world: &World) -> String {
+    world.sh("cd lib; git show $(git for-each-ref --format='%(refname):lib.txt' refs/bop/saved)")
+}
+
 fn wait_for_log(world: &World, id: &str, text: &str) {
     world.wait(&format!("{id} to say {text}"), || world.bop(&["logs", id]).stdout.contains(text));
 }
@@ -116,9 +127,8 @@ fn a_pod_gets_a_whole_workspace_and_no_more_and_gives_back_all_but_its_keys() {
         *) [ $BOP_PROVIDER != limited ] || exit 75; echo x > $BOP_JOB_ID.txt ;;
         esac"#,
     );
-    world.sh("git init -q ../lib; echo library > ../lib/lib.txt; git -C ../lib add .; git -C ../lib commit -qm lib
-        git -c protocol.file.allow=always submodule --quiet add ../lib lib
-        echo .env > .worktreeinclude; echo .env > .gitignore; echo private > .env; git add .; git commit -qm more");
+    add_submodule(&world);
+    world.sh("echo .env > .worktreeinclude; echo .env > .gitignore; echo private > .env; git add .; git commit -qm more");
     let settings = "kubernetes.secret = 'keys'\nkubernetes.resources.requests.cpu = '10m'\nworkspace.setup = ['echo ready > prepared']";
     configure(&world, &format!("{settings}\nmax_workers = 8"));
     assert_has(&world.ok(&["doctor"]), &["a pod starts, and has agent"]);
@@ -139,10 +149,7 @@ fn a_pod_gets_a_whole_workspace_and_no_more_and_gives_back_all_but_its_keys() {
     let seen = "user 1000, slot N, private library ready attached\ncommits 1, key 28, token 0\n";
     assert_eq!(world.sh("sed 's/slot [1-8],/slot N,/' seen.txt") + "\n", seen);
     assert_eq!(world.git(&["ls-files", "left.txt", "prepared", ".env"]), "left.txt");
-    assert_eq!(
-        world.sh("cd lib; git show $(git for-each-ref --format='%(refname)' refs/bop/saved):lib.txt"),
-        "changed"
-    );
+    assert_eq!(saved_in_submodule(&world), "changed");
     let log = std::fs::read(world.dir_of("looks").join("logs/stdout.log")).unwrap();
     assert_eq!(log, [b"the key is ", "*".repeat(KEY.len()).as_bytes(), b"\n\xff\r\n"].concat());
     assert_eq!(world.sh(&format!("grep -rl {KEY} .cards || :; git log | grep {KEY} || :")), "");
@@ -292,13 +299,14 @@ fn forty_jobs_land_once_each_while_a_pod_is_deleted_a_node_is_cut_off_and_the_di
     let world = world_in(
         &cluster,
         r#"if [ $BOP_JOB_ID = stranded ] && [ ! -e stranded.txt ]; then
-            echo fetched > stranded.txt; echo note > "$OUT/memory.md"
+            echo fetched | tee lib/lib.txt > stranded.txt; echo note > "$OUT/memory.md"
             until [ -e /tmp/cut ]; do pause 1; done
             pause 5; echo superseded >> stranded.txt; pause 600
         fi
         [ $BOP_JOB_ID != deleted ] || [ -e deleted.txt ] || { touch deleted.txt; echo at work; pause 600; }
         pause 1; echo done >> $BOP_JOB_ID.txt"#,
     );
+    add_submodule(&world);
     configure(&world, "max_workers = 8\nkubernetes.resources.requests.cpu = '100m'");
     let mut ids = Vec::from_iter(
         ["deleted".into(), "stranded".into()].into_iter().chain((3..=40).map(|n| format!("job-{n:02}"))),
@@ -335,6 +343,8 @@ fn forty_jobs_land_once_each_while_a_pod_is_deleted_a_node_is_cut_off_and_the_di
     ids.sort();
     assert_eq!(landed, ids);
     assert_eq!(world.read("stranded.txt"), "fetched\ndone\n");
+    assert_eq!(saved_in_submodule(&world), "fetched");
+    assert_has(&world.ok(&["logs", "stranded"]), &["saved the changes to the submodule lib"]);
     assert_eq!(world.read("deleted.txt"), "done\n");
     assert_nothing_is_left(&cluster, &world);
 }

@@ -6,13 +6,13 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use bop_core::format::report::Spent;
 use serde_json::{Value, json};
 use ureq::http::Uri;
 
 use super::tools;
 use crate::adapter::Environment;
 use crate::adapter::cli::{items, json, text};
-use crate::adapter::progress::Usage;
 use crate::adapter::task::{POLL, Task};
 use crate::adapter::trouble::{Kind, Trouble};
 use crate::variable;
@@ -31,7 +31,7 @@ pub struct Server {
 pub struct Reply {
     pub text: String,
     pub calls: Vec<Value>,
-    pub usage: Usage,
+    pub usage: Spent,
     /// Whether the model stopped by itself, and not at a limit.
     pub is_whole: bool,
 }
@@ -111,7 +111,7 @@ impl Server {
             reply.calls.extend_from_slice(items(&chunk["message"]["tool_calls"]));
             if chunk["done"] == true {
                 let (input, output) = (chunk["prompt_eval_count"].as_u64(), chunk["eval_count"].as_u64());
-                let usage = Usage { input, output, cost: None };
+                let usage = Spent { input, output, cost: None };
                 return Ok(Some(Reply { usage, is_whole: chunk["done_reason"] != "length", ..reply }));
             }
         }
