@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use crate::board::State;
 use crate::board::card::Card;
-use crate::disk::{self};
+use crate::disk;
 use crate::factory::Factory;
 use crate::gate;
 use crate::pool::GATE_SLOT;

@@ -48,7 +48,7 @@ impl Service {
     pub fn has_work(self, factory: &Factory, index: &Index) -> Result<bool> {
         match self {
             Self::Dispatcher => dispatch::has_work(factory, index),
-            Self::MergeGate => Ok(gate::has_work(index)),
+            Self::MergeGate => gate::has_work(index),
         }
     }
 }

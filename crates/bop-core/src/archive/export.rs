@@ -12,7 +12,7 @@ use zip::write::SimpleFileOptions;
 use super::{BUNDLE, Shipment, check_size, is_litter};
 use crate::board::card::Card;
 use crate::board::job;
-use crate::disk::{self};
+use crate::disk;
 use crate::factory::Factory;
 use crate::format::names;
 use crate::repo::git::Git;

@@ -13,7 +13,7 @@ use super::{BUNDLE, Shipment, check_size, is_litter};
 use crate::board::card::Card;
 use crate::board::deal::Draft;
 use crate::board::{State, check_team, job};
-use crate::disk::{self};
+use crate::disk;
 use crate::factory::Factory;
 use crate::format::meta::{self, Meta, Outcome};
 use crate::format::names;

@@ -106,7 +106,7 @@ impl Card {
 
     /// Whether the branch is bop's to delete once it has landed. One that the user named is theirs.
     pub fn owns_branch(&self) -> bool {
-        !self.meta.by_hand && ["job/", "job-"].iter().any(|prefix| self.branch().starts_with(prefix))
+        !self.meta.by_hand && names::is_jobs_own(&self.branch(), self.job())
     }
 
     /// Why nothing of the card may run, if it came from an archive.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::card::{Card, MAX_SPEC_BYTES};
 use super::defaults::BLANK_SPEC;
 use super::{Board, State, check_team};
-use crate::disk::{self};
+use crate::disk;
 use crate::format::meta::{self, Meta};
 use crate::format::{self, names};
 

@@ -133,11 +133,16 @@ impl Board {
         Ok(path)
     }
 
+    /// Waits for the lock on a folder among bop's own state.
+    pub(crate) fn lock_state(&self, name: &str) -> Result<Option<Flock>> {
+        let dir = self.prepare_state(name)?;
+        fs_err::create_dir_all(&dir)?;
+        Flock::wait(&dir)
+    }
+
     /// An empty folder among bop's own state, for one user at a time. What earlier ones abandoned is deleted.
     pub(crate) fn scratch(&self, name: &str) -> Result<Scratch> {
-        let area = self.prepare_state(name)?;
-        fs_err::create_dir_all(&area)?;
-        let turn = Flock::wait(&area)?;
+        let (area, turn) = (self.state_path(name), self.lock_state(name)?);
         disk::clear(&area)?;
         Ok(Scratch { dir: TempDir::new_in(area)?, _turn: turn })
     }

@@ -18,7 +18,6 @@ use crate::format::report::Report;
 use crate::format::{shorten, text};
 use crate::process;
 use crate::repo::git::Oid;
-
 use crate::workspace::{Access, Destination, Saved, Stop, Workspace};
 
 /// A built-in adapter keeps the time itself, and can tell a timeout from a provider that made it wait.
@@ -45,8 +44,6 @@ pub struct Ending {
     /// The commit that the stage left or reviewed, and whether it differs from the target.
     pub commit: Option<Oid>,
     pub changed: bool,
-    /// The files that conflicted and that the run has changed.
-    pub resolved: Vec<String>,
     /// What the agent said of its work.
     pub summary: Option<String>,
 }
@@ -60,7 +57,7 @@ impl Ending {
             start_commit: None,
             commit: None,
             changed: false,
-            resolved: Vec::new(),
+
             summary: None,
         }
     }
@@ -74,7 +71,6 @@ impl From<anyhow::Error> for Ending {
 
 pub struct Attempt<'a> {
     pub factory: &'a Factory,
-
     pub adapter: &'a Adapter,
     /// Its prompt has been written.
     pub card: &'a Card,
@@ -86,15 +82,12 @@ pub struct Attempt<'a> {
 impl Attempt<'_> {
     /// However it ends, the work is saved.
     pub fn make(&self, mut workspace: Workspace) -> (Ending, Result<Saved>) {
-        let Route { start, target_tip, .. } = self.route;
-        let ran = (workspace.check_out(start, Some(&self.card.branch()), target_tip))
-            .context("cannot make its workspace")
-            .and_then(|()| self.run_in(&mut workspace));
+        let ran = self.run_in(&mut workspace);
         (ran.unwrap_or_else(Ending::from), workspace.save())
     }
 
     fn run_in(&self, workspace: &mut Workspace) -> Result<Ending> {
-        if let Some((outcome, reason)) = self.set_up(workspace)? {
+        if let Some((outcome, reason)) = self.prepare(workspace)? {
             return Ok(Ending::new(outcome, format!("set-up failed: {reason}")));
         }
         let card = self.card;
@@ -141,26 +134,45 @@ impl Attempt<'_> {
         Ok(ending)
     }
 
-    /// Returns why set-up failed, if it did.
-    fn set_up(&self, workspace: &mut Workspace) -> Result<Option<Stop>> {
-        let (lines, meta) = (&self.factory.settings.config.workspace.setup, &self.card.meta);
-        let log = self.card.logs().join("setup.log");
+    /// Readies the workspace, or returns why no agent can start. Where set-up works on the target, it is the job's
+    /// own work that breaks it, such as a slip or a conflict in a manifest, and only an agent can mend that.
+    fn prepare(&self, workspace: &mut Workspace) -> Result<Option<Stop>> {
+        let Route { start, target_tip, .. } = self.route;
+        match self.set_up(workspace, start)? {
+            Some((Outcome::Failed, _)) if start != target_tip => {}
+            other => return Ok(other),
+        }
+        if let Some(stop) = self.set_up(workspace, target_tip)? {
+            return Ok(Some(stop));
+        }
+        match self.set_up(workspace, start)? {
+            Some((Outcome::Failed, reason)) => prompt::add_broken_setup(self.card, &reason).map(|()| None),
+            other => Ok(other),
+        }
+    }
+
+    /// Checks `commit` out and runs set-up on it. Returns why that failed, if it did.
+    fn set_up(&self, workspace: &mut Workspace, commit: &str) -> Result<Option<Stop>> {
+        let checked_out = workspace.check_out(commit, Some(&self.card.branch()), &self.route.target_tip);
+        checked_out.context("cannot make its workspace")?;
+        let (lines, log) =
+            (&self.factory.settings.config.workspace.setup, self.card.logs().join("setup.log"));
+        let mut failure = None;
         for line in lines {
             let from = disk::size(&log)?;
             let (outcome, how) =
                 match workspace.run_line(line, &log, || Ok((self.interruption)(workspace)))? {
                     Ok(status) if status.success() => continue,
-                    // A conflict in a manifest breaks set-up, and only the agent can resolve it.
-                    Ok(_) if !meta.conflicts.is_empty() && !meta.reviews() => break,
                     Ok(status) => (Outcome::Failed, process::describe(status) + &last_line(&log, from)?),
                     Err(stop) => stop,
                 };
-            return Ok(Some((outcome, format!("`{line}` {how}"))));
+            failure = Some((outcome, format!("`{line}` {how}")));
+            break;
         }
         if !lines.is_empty() {
             workspace.note_setup()?;
         }
-        Ok(None)
+        Ok(failure)
     }
 
     fn adapter_command(&self, workspace: &Workspace, files: [&Path; 3], timeout: u64) -> Result<Command> {

@@ -29,7 +29,6 @@ pub(crate) use self::settle::KILLED;
 use crate::board::card::Card;
 use crate::board::index::Index;
 use crate::board::journal::Today;
-
 use crate::board::{Board, State, job, trouble};
 use crate::confinement::Confinement;
 use crate::factory::Factory;
@@ -71,6 +70,7 @@ pub(crate) struct Dispatcher {
     errors: HashMap<String, Trouble>,
     /// Since when each reason that needs the user has held.
     stuck: HashMap<(Option<String>, String), Instant>,
+    salvaged: bool,
     started_any: bool,
     /// How many cards were in `done/` when the dispatcher was last idle.
     done: Option<usize>,
@@ -95,6 +95,7 @@ impl Dispatcher {
             patrol: Patrol::default(),
             errors: HashMap::new(),
             stuck: HashMap::new(),
+            salvaged: false,
             started_any: false,
             done: None,
         }
@@ -113,6 +114,7 @@ impl Dispatcher {
         if ended || self.patrol.last.is_none_or(|last| last.elapsed() >= PATROL) {
             self.reap_orphans(shift)?;
         }
+        self.salvage_once(shift);
         if shift.mode == Mode::Once && self.started_any {
             return Ok(if self.launched.is_empty() { Next::Exit } else { Next::Wait(Some(PATROL)) });
         }
@@ -148,13 +150,18 @@ impl Dispatcher {
         if let Confinement::Missing(advice) = &factory.confinement {
             shift.log.warn(&format!("adapters and checks run unconfined: {advice}"));
         }
-        self.reap_orphans(shift)?;
-        // What is left belongs to cards that were moved or deleted during a run.
-        match reap::salvage(&shift.factory, None) {
-            Ok(notes) => notes.iter().for_each(|note| shift.log.info(note)),
-            Err(error) => shift.log.warn(&format!("{error:#}")),
-        }
         Ok(())
+    }
+
+    /// Once the orphans are reaped, the work that is left belongs to cards that were moved or deleted during a run.
+    fn salvage_once(&mut self, shift: &Shift) {
+        if !self.salvaged && !self.patrol.is_reaping() {
+            self.salvaged = true;
+            match reap::salvage(&shift.factory, None) {
+                Ok(notes) => notes.iter().for_each(|note| shift.log.info(note)),
+                Err(error) => shift.log.warn(&format!("{error:#}")),
+            }
+        }
     }
 
     /// Takes note of the runners that have exited. Returns whether one did so without settling its card.

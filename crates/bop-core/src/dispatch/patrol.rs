@@ -36,6 +36,10 @@ pub struct Orphan {
 }
 
 impl Patrol {
+    pub fn is_reaping(&self) -> bool {
+        !self.reapers.is_empty()
+    }
+
     /// Those that are not being reaped yet.
     pub fn orphans(&mut self, factory: &Factory, index: &Index) -> Vec<Orphan> {
         let watched =

@@ -46,7 +46,6 @@ fn wait(until: Until, reason: String) -> Option<Wait> {
 /// Plans for the board as it is at one moment.
 pub struct Planner<'a> {
     factory: &'a Factory,
-
     index: &'a Index,
     git: Git,
     rests: Rests,

@@ -1,5 +1,6 @@
 //! What an agent is told.
 
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
@@ -33,6 +34,14 @@ pub fn write(
         git.run(&["diff", "--no-ext-diff", "--no-textconv", "--no-color", &file, &range, "--"])?;
     }
     disk::write_unsynced(&card.logs().join(FILE), render(factory, card, provider, output)?)
+}
+
+/// For a fault that shows only once the prompt has been written.
+pub fn add_broken_setup(card: &Card, reason: &str) -> Result<()> {
+    let text = format!(
+        "Set-up works without this job's changes, and with them {reason}\n\nThe job cannot land until that is put right."
+    );
+    Ok(writeln!(disk::append_to(&card.logs().join(FILE))?, "\n{}", section("Set-up fails", &text))?)
 }
 
 fn render(factory: &Factory, card: &Card, provider: &str, output: &Path) -> Result<String> {

@@ -47,7 +47,6 @@ pub struct Order {
 
 struct Runner<'a> {
     factory: &'a Factory,
-
     adapter: &'a Adapter,
     git: Git,
     card: Card,
@@ -185,7 +184,8 @@ impl Runner<'_> {
             );
         }
         let (target_tip, branch_tip) = (factory.repo.tip(&self.git)?, self.git.branch(&branch)?);
-        let start = self.starting_commit(&target_tip, branch_tip.as_deref())?;
+        let (start, conflicts) = self.starting_commit(&target_tip, branch_tip.as_deref())?;
+        self.note_conflicts(&start, conflicts)?;
 
         let to = Destination {
             branch: (!self.card.meta.reviews()).then_some(branch),
@@ -208,10 +208,6 @@ impl Runner<'_> {
                 ending.commit = commit;
                 if let Some(commit) = &ending.commit {
                     ending.changed = self.git.tree_of(commit)? != self.git.tree_of(&target_tip)?;
-                    for file in &self.card.meta.conflicts {
-                        let [before, after] = [&start, commit].map(|commit| self.git.entry(commit, file));
-                        ending.resolved.extend((before? != after?).then(|| file.clone()));
-                    }
                 }
             }
         }
@@ -248,44 +244,46 @@ impl Runner<'_> {
         rested.map_or_else(Ending::from, |()| Ending::new(Outcome::Interrupted, reason.clone()))
     }
 
-    /// The job's branch, which for the stage that writes the code has the target merged in.
-    fn starting_commit(&mut self, target_tip: &str, branch_tip: Option<&str>) -> Result<Oid> {
-        let (git, meta) = (&self.git, &self.card.meta);
+    /// The job's branch, which for the stage that writes the code has the target merged in, and the files that
+    /// conflict in that.
+    fn starting_commit(&self, target_tip: &str, branch_tip: Option<&str>) -> Result<(Oid, Vec<String>)> {
+        let (git, meta, branch) = (&self.git, &self.card.meta, self.card.branch());
         let Some(head) = branch_tip else {
             ensure!(
                 meta.head_commit.is_none() && !self.reviews_earlier_work(),
-                "its branch {} is gone",
-                self.card.branch()
+                "its branch {branch} is gone"
             );
-            return Ok(target_tip.to_owned());
+            return Ok((target_tip.to_owned(), Vec::new()));
         };
         let builds = meta.stage() == IMPLEMENT_STAGE || self.card.input().join("findings.md").exists();
         if !builds || git.contains(head, target_tip)? {
-            return Ok(head.to_owned());
+            return Ok((head.to_owned(), Vec::new()));
         }
         if git.contains(target_tip, head)? {
-            return Ok(target_tip.to_owned());
+            return Ok((target_tip.to_owned(), Vec::new()));
         }
         let (tree, conflicts) = match git.merge(head, target_tip)? {
             Merge::Clean(tree) => (tree, Vec::new()),
             Merge::Conflicted(tree, files) => (tree, files),
         };
-        // On the card, so that a provider that takes over hears of them too.
-        if !conflicts.is_empty()
+        let message = format!("Merge {} into {branch}\n", self.factory.repo.target);
+        Ok((git.commit(&tree, &[head, target_tip], &message, false)?, conflicts))
+    }
+
+    /// On the card, so that a provider that takes over hears of them too, and so that whoever settles this run
+    /// can tell which it has resolved.
+    fn note_conflicts(&mut self, start: &str, conflicts: Vec<String>) -> Result<()> {
+        if !(conflicts.is_empty() && self.card.meta.conflicts.is_empty())
             && let Some(mut card) = Card::lock(&self.factory.board, &self.card.dir)?
         {
             card.update(|meta| {
                 meta.conflicts.retain(|file| !conflicts.contains(file));
                 meta.conflicts.extend(conflicts.into_iter().take(1000));
+                meta.runs.last_mut().into_iter().for_each(|run| run.start_commit = Some(start.into()));
             })?;
             self.card = Card::clone(&card);
         }
-        git.commit(
-            &tree,
-            &[head, target_tip],
-            &format!("Merge {} into {}\n", self.factory.repo.target, self.card.branch()),
-            false,
-        )
+        Ok(())
     }
 
     fn reviews_earlier_work(&self) -> bool {

@@ -9,11 +9,11 @@ use crate::board::card::{Card, Locked};
 use crate::board::job::{self, Sequel};
 use crate::board::journal::Event;
 use crate::board::{State, backlog};
-use crate::disk::{self};
+use crate::disk;
 use crate::factory::Factory;
+use crate::format;
 use crate::format::meta::{IMPLEMENT_STAGE, Meta, Outcome};
 use crate::format::report::Report;
-use crate::format::{self};
 
 /// In `logs/`, it says that the user wants the run ended, to the runner and to whoever reaps it.
 pub const KILL_FILE: &str = "kill";
@@ -88,7 +88,8 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
         let overrun = overrun.map(|(used, budget)| format!("over budget: {used} output tokens of {budget}"));
         (run.outcome, run.ended_at) = (Some(ending.outcome), Some(format::now()));
         (run.prompt_tokens, run.completion_tokens, run.cost_usd) = (spent.input, spent.output, spent.cost);
-        (run.start_commit, run.end_commit) = (ending.start_commit, ending.commit.clone());
+        run.start_commit = ending.start_commit.or(run.start_commit.take());
+        run.end_commit = ending.commit.clone();
         run.model = model.or(run.model.take());
         run.reason = Some(ending.reason).filter(|reason| !reason.is_empty()).or(overrun);
         factory.record(Event::RunEnded {
@@ -104,9 +105,22 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
         }
         meta.head_commit = ending.commit;
     }
-    meta.conflicts.retain(|file| !ending.resolved.contains(file));
+    meta.conflicts = conflicts_left(factory, &card)?;
     job::conclude(&factory.board, &mut card, &sequel, |stored| *stored = meta)?;
     job::carry_on(&factory.board, &factory.settings.config, &mut card)
+}
+
+/// The files that conflicted, and that the card's run has left as they were.
+fn conflicts_left(factory: &Factory, card: &Card) -> Result<Vec<String>> {
+    let (git, mut left) = (factory.repo.git(), Vec::new());
+    let start = card.meta.runs.last().and_then(|run| run.start_commit.as_ref());
+    for file in &card.meta.conflicts {
+        match start.zip(git.branch(&card.branch())?) {
+            Some((start, head)) if git.entry(start, file)? != git.entry(&head, file)? => {}
+            _ => left.push(file.clone()),
+        }
+    }
+    Ok(left)
 }
 
 /// Deals the cards that the agent asked for and that its job has not dealt before. Returns their ids.

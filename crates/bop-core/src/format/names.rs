@@ -76,8 +76,18 @@ pub fn default_branch(job: &str) -> String {
     Some(format!("job/{job}")).filter(|name| is_branch(name)).unwrap_or_else(|| spare_branch("job/", job, 0))
 }
 
-/// The `attempt`th name for a job whose usual one is taken.
-pub fn spare_branch(prefix: &str, job: &str, attempt: u32) -> String {
+/// Whether bop gives `job` such a name. Beside a branch that is named `job`, it starts with `job-`.
+pub fn is_jobs_own(branch: &str, job: &str) -> bool {
+    let is_its = |rest: &str| rest == job || spare_branches("", job).any(|spare| spare == rest);
+    branch.starts_with("job/") || branch.strip_prefix("job-").is_some_and(is_its)
+}
+
+/// Names for a job whose usual one is taken.
+pub fn spare_branches(prefix: &str, job: &str) -> impl Iterator<Item = String> {
+    (0..100).map(move |attempt| spare_branch(prefix, job, attempt))
+}
+
+fn spare_branch(prefix: &str, job: &str, attempt: u32) -> String {
     let words = Some(slug(job)).filter(|slug| !slug.is_empty()).unwrap_or("card".into());
     format!("{prefix}{words}-{}", digest(format!("{attempt} {job}")))
 }

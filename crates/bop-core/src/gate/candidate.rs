@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::board::card::{Card, NEEDS_APPROVAL};
 use crate::board::index::Index;
-use crate::board::{State, job};
+use crate::board::{Board, State, job};
 use crate::disk::MIB;
 use crate::factory::Factory;
 use crate::format::meta::{IMPLEMENT_STAGE, StageStatus};
@@ -14,7 +14,6 @@ use crate::format::report::REVIEW_STAGE;
 use crate::format::{names, shorten, some_of, text};
 use crate::repo::TRAILER;
 use crate::repo::git::{Change, Git, Merge, Oid, short};
-
 use crate::workspace::INCLUDE_FILE;
 
 /// A larger file is data, not source that an agent merged by hand.
@@ -25,6 +24,8 @@ const MAX_SCANNED_BYTES: u64 = 8 * MIB;
 pub struct Candidate {
     pub card: Card,
     pub head: Option<Oid>,
+    /// The job's other cards, as they were read.
+    earlier: Vec<Card>,
 }
 
 /// A job merged onto a base.
@@ -59,15 +60,29 @@ impl Candidate {
     /// Users think in jobs, so a check or a hold that they have since put on an earlier card counts too.
     pub fn new(index: &Index, git: &Git, mut card: Card) -> Result<Self> {
         let first = index.with_id(card.job()).find(|first| first.state == State::Done);
-        for earlier in std::iter::successors(first, |earlier| index.successor(earlier))
-            .take(index.cards(State::Done).len())
-        {
-            if earlier.meta.passed_on.as_ref().is_some_and(|guards| *guards != earlier.meta.guards()) {
-                card.meta.tighten(&earlier.meta);
+        let chain = std::iter::successors(first, |earlier| index.successor(earlier));
+        let chain = chain.take(index.cards(State::Done).len()).filter(|earlier| earlier.dir != card.dir);
+        // No event tells the index of an edit inside a card that is not held.
+        let earlier = Vec::from_iter(chain.filter_map(|earlier| Card::read(&index.board, &earlier.dir)));
+        for Card { meta, .. } in &earlier {
+            if meta.passed_on.as_ref().is_some_and(|guards| *guards != meta.guards()) {
+                card.meta.tighten(meta);
             }
         }
         let branch = Some(card.branch()).filter(|branch| names::is_branch(branch));
-        Ok(Self { head: branch.map(|branch| git.branch(&branch)).transpose()?.flatten(), card })
+        Ok(Self { head: branch.map(|branch| git.branch(&branch)).transpose()?.flatten(), card, earlier })
+    }
+
+    /// Whether its cards and its branch are as they were.
+    pub fn is_unchanged(&self, board: &Board, git: &Git) -> Result<bool> {
+        let is_same = |card: &Card| Card::read(board, &card.dir).is_some_and(|now| now.text == card.text);
+        Ok(self.earlier.iter().chain([&self.card]).all(is_same)
+            && git.branch(&self.card.branch())? == self.head)
+    }
+
+    /// Why one of its earlier cards cannot be read. That one may hold a check or a hold.
+    pub fn problem(&self) -> Option<&String> {
+        self.earlier.iter().find_map(|card| card.problem.as_ref())
     }
 
     /// Why the user should see `changes` before they land.
@@ -93,6 +108,7 @@ impl Candidate {
             None
         })
     }
+
     pub fn merge_onto(&self, factory: &Factory, git: &Git, base: &str) -> Result<Merged> {
         let Some(head) = &self.head else { return Ok(Merged::Nothing) };
         let refused = |what: String, files: &[String]| {

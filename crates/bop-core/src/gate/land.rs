@@ -42,7 +42,7 @@ fn plan_path(board: &Board) -> PathBuf {
 
 /// Held from the gate's last look at some cards until they are in `merged/`.
 pub(crate) fn lock_landing(board: &Board) -> Result<Option<Flock>> {
-    Flock::wait(board.prepare_state("landing/plan.json")?.parent().unwrap_or(board.dir()))
+    board.lock_state("landing")
 }
 
 pub fn is_unfinished(board: &Board) -> bool {

@@ -21,8 +21,8 @@ use crate::board::card::Card;
 use crate::board::index::Index;
 use crate::board::job::{self, Sequel};
 use crate::board::journal::Event;
-
 use crate::board::{State, trouble};
+use crate::disk::Flock;
 use crate::factory::Factory;
 use crate::format::config::Config;
 use crate::format::meta::{Run, StageStatus};
@@ -39,6 +39,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 /// While agents are at work, rounds begin no closer together than this, as each has a cost of its own.
 const GATHER: Duration = Duration::from_millis(700);
 const UPSTREAM_POLL: Duration = Duration::from_secs(30);
+/// Locked from the start of a round until the gate is next idle. A held job's card does not show that it is being
+/// tried again.
+const BUSY: &str = "round";
 
 /// Cards in `done/` that no card follows, and whose job has no card still running.
 fn last_cards(index: &Index) -> impl Iterator<Item = &Card> {
@@ -65,10 +68,11 @@ fn finished_jobs(index: &Index) -> impl Iterator<Item = &Card> {
     last_cards(index).filter(|card| is_finished(card))
 }
 
-pub(crate) fn has_work(index: &Index) -> bool {
-    land::is_unfinished(&index.board)
+pub(crate) fn has_work(index: &Index) -> Result<bool> {
+    Ok(land::is_unfinished(&index.board)
+        || Flock::is_held(&index.board.state_path(BUSY))?
         || last_cards(index)
-            .any(|card| card.meta.hold_reason.is_none() && trouble::of(&index.board, card).is_none())
+            .any(|card| card.meta.hold_reason.is_none() && trouble::of(&index.board, card).is_none()))
 }
 
 /// When a held job is looked at again, apart from when its card or the settings change.
@@ -110,6 +114,7 @@ pub(crate) struct Gate {
     moved_any: bool,
     /// When the last round began.
     began: Option<Instant>,
+    busy: Option<Flock>,
     /// When the upstream was last looked at, and where it and the target were.
     followed: Option<(Instant, Tips)>,
 }
@@ -166,6 +171,9 @@ impl Gate {
         }
         if !due.is_empty() {
             self.began = Some(Instant::now());
+            if self.busy.is_none() {
+                self.busy = shift.factory.board.lock_state(BUSY)?;
+            }
             shift.freshen()?;
             let dirs: Vec<_> = due.iter().map(|card| card.dir.clone()).collect();
             let played = Round::new(self, shift, due).and_then(|mut round| round.play());
@@ -178,6 +186,7 @@ impl Gate {
         if !unfinished.is_empty() {
             return Ok(Next::Wait(Some(Duration::ZERO)));
         }
+        self.busy = None;
         let upstream = self.follow_upstream(shift)?;
         if shift.mode == Mode::Once {
             if !self.moved_any {

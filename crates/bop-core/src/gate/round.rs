@@ -10,11 +10,10 @@ use super::checks::{self, Checked, Failure};
 use super::land::{self, Landed, Landing};
 use super::search::{self, Culprit, Odds, Trial};
 use super::stack::{Instead, Layer, Stack};
-use super::{Gate, Retry, finished_jobs};
+use super::{Gate, Retry, Tips, finished_jobs};
 use crate::board::State;
 use crate::board::card::Card;
 use crate::board::job::Sequel;
-
 use crate::disk::KIB;
 use crate::dispatch;
 use crate::format::meta::{Outcome, Run};
@@ -46,9 +45,11 @@ pub struct Round<'a, 'b> {
     /// How often the board's checks have passed. Each time, it was on what the target then was.
     passes: usize,
     trials: usize,
-    /// During a job's second try, the command that failed in its first.
+    /// During a job's second try, the command that is flaky if it passes now.
     second_try: Option<String>,
     began: Timestamp,
+    /// Where the target was before the last try. It may have been mended by the time that a job is held.
+    tips: Tips,
 }
 
 impl<'a, 'b> Round<'a, 'b> {
@@ -74,6 +75,7 @@ impl<'a, 'b> Round<'a, 'b> {
             trials: 0,
             second_try: None,
             began: format::now(),
+            tips: Tips::default(),
         })
     }
 
@@ -126,7 +128,8 @@ impl<'a, 'b> Round<'a, 'b> {
             });
             if failure.is_shared && !has_failed_before {
                 self.failures.clear();
-                self.second_try = Some(failure.command.clone());
+                // If the target had not passed before, a job that has landed since may have mended it.
+                self.second_try = (passes > 0 || self.landed.is_empty()).then(|| failure.command.clone());
                 let retried = self.trial(&[job]);
                 self.second_try = None;
                 match retried? {
@@ -162,12 +165,18 @@ impl<'a, 'b> Round<'a, 'b> {
         }
     }
 
+    fn empty_stack(&mut self) -> Result<Stack> {
+        self.tips = super::tips(&self.shift.factory, &self.git)?;
+        Stack::on_target(&self.shift.factory.repo, &self.git)
+    }
+
     fn check_target(&mut self) -> Result<Checked> {
-        self.check(&Stack::on_target(&self.shift.factory.repo, &self.git)?.top, &[])
+        let target = self.empty_stack()?.top;
+        self.check(&target, &[])
     }
 
     fn trial(&mut self, jobs: &[usize]) -> Result<Trial<Failed>> {
-        let mut stack = match Stack::on_target(&self.shift.factory.repo, &self.git) {
+        let mut stack = match self.empty_stack() {
             Err(error) if !jobs.is_empty() => return self.hold_all(jobs, &format!("{error:#}")),
             stack => stack?,
         };
@@ -257,10 +266,7 @@ impl<'a, 'b> Round<'a, 'b> {
     }
 
     fn is_unchanged(&self, job: usize) -> Result<bool> {
-        let Candidate { card, head } = &self.jobs[job];
-        let same_card =
-            Card::read(&self.shift.factory.board, &card.dir).is_some_and(|now| now.text == card.text);
-        Ok(same_card && self.git.branch(&card.branch())? == *head)
+        self.jobs[job].is_unchanged(&self.shift.factory.board, &self.git)
     }
 
     fn check(&mut self, commit: &str, jobs: &[usize]) -> Result<Checked> {
@@ -350,8 +356,7 @@ impl<'a, 'b> Round<'a, 'b> {
 
     fn hold(&mut self, job: usize, reason: String, retry: Retry) -> Result<()> {
         self.gone[job] = true;
-        let tips = super::tips(&self.shift.factory, &self.git)?;
-        self.gate.hold(self.shift, &self.jobs[job].card, reason, retry, tips)
+        self.gate.hold(self.shift, &self.jobs[job].card, reason, retry, self.tips.clone())
     }
 
     fn turn_away(&mut self, job: usize, sequel: &Sequel) -> Result<()> {

@@ -120,17 +120,16 @@ impl Stack {
     }
 
     /// What the card alone shows. Another worker may have finished it, or the user may have moved it here.
-    fn refuse_card(
-        &self,
-        factory: &Factory,
-        git: &Git,
-        Candidate { card, head }: &Candidate,
-    ) -> Result<Option<Instead>> {
+    fn refuse_card(&self, factory: &Factory, git: &Git, candidate: &Candidate) -> Result<Option<Instead>> {
+        let Candidate { card, head, .. } = candidate;
         let landed = card.meta.landed_commit.as_ref().map(|commit| git.lookup(commit)).transpose()?.flatten();
         if let Some(commit) = landed
             && git.contains(&self.top, &commit)?
         {
             return Ok(Some(Instead::Deliver(Some(commit))));
+        }
+        if let Some(problem) = candidate.problem() {
+            return Ok(Some(Instead::Hold(problem.clone(), Retry::Soon)));
         }
         if let Some(rejection) = job::rejection_by_review(card)? {
             return Ok(Some(Instead::TurnAway(rejection)));

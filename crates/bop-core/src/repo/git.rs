@@ -217,7 +217,7 @@ impl Git {
     pub fn free_branch(&self, wanted: &str, job: &str, own: Option<&str>) -> Result<String> {
         let (kind, rest) = wanted.split_once('/').unwrap_or_default();
         let prefix = format!("{kind}{}", if self.branch(kind)?.is_some() { '-' } else { '/' });
-        let spares = (0..100).map(|attempt| names::spare_branch(&prefix, job, attempt));
+        let spares = names::spare_branches(&prefix, job);
         for name in
             [format!("{prefix}{rest}")].into_iter().filter(|name| names::is_branch(name)).chain(spares)
         {

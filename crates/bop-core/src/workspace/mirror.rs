@@ -21,7 +21,6 @@ const MAX_PATHSPECS: usize = 32;
 
 pub struct Mirror {
     pub git: Git,
-
     tree: PathBuf,
     index: PathBuf,
     /// The agent's git settings, in the syntax of a config file.

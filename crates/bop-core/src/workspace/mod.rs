@@ -30,7 +30,7 @@ pub use self::sandbox::Access;
 pub use self::save::{Checkpoint, SAVED_REFS};
 pub(crate) use self::save::{changes_to, set_aside};
 pub use self::supervise::Stop;
-use crate::disk::{self};
+use crate::disk;
 use crate::factory::Factory;
 use crate::format::names;
 use crate::pool::{self, GATE_SLOT, Slot};

@@ -107,7 +107,8 @@ impl Contents {
                 ..inner.clone()
             })
         };
-        let submodules = self.submodules.iter().filter_map(within).collect();
+        let submodules =
+            self.submodules.iter().filter(|other| other.path != submodule.path).filter_map(within).collect();
         Self { commit: submodule.commit.clone(), keep: self.keep.clone(), submodules, ..Self::default() }
     }
 }
@@ -127,7 +128,6 @@ impl Destination {
     /// Puts `commit`, the work of a run that began at `start`, where it belongs.
     pub fn deliver(
         &self,
-
         run_id: &str,
         git: &Git,
         start: &str,

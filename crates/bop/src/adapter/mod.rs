@@ -29,7 +29,6 @@ use anyhow::{Context, Result};
 use bop_core::board::Board;
 use bop_core::machine::{AgentState, Builtin};
 use clap::builder::PossibleValuesParser;
-
 use task::Task;
 
 /// All that bop knows of one agent. [`Builtin`] explains the first three fields.

@@ -35,7 +35,6 @@ pub struct Task {
     pub progress: Progress,
     prompt_file: PathBuf,
     timeout: Option<Duration>,
-
     signal: StopSignal,
 }
 

@@ -3,7 +3,7 @@ use serde_json::json;
 
 use crate::App;
 use crate::print;
-use crate::ui::{self};
+use crate::ui;
 use crate::views::diagnosis::{self, Level};
 
 /// Check git, the agents, confinement and the board, and say how to fix what is wrong

@@ -27,7 +27,6 @@ use tokio_stream::wrappers::WatchStream;
 use uuid::Uuid;
 
 use super::Site;
-
 use crate::views::timeline::{RECENT_JOBS, Timeline};
 use crate::{deal, machine, ui};
 

@@ -428,3 +428,106 @@ fn a_job_whose_file_the_failure_names_is_singled_out_without_halving() {
     // All, the rest, the suspect, the bare target, and the suspect's second try.
     assert_eq!((world.landed().len(), world.state("c1"), world.lines("checks").len()), (11, "failed", 5));
 }
+
+/// Edits `meta.json` in place, as an editor does, which no watcher of the state's folder sees.
+fn edit(world: &World, id: &str, field: &str, value: serde_json::Value) {
+    let mut meta = world.meta(id);
+    meta[field] = value;
+    std::fs::write(world.dir_of(id).join("meta.json"), meta.to_string()).unwrap();
+}
+
+#[test]
+fn a_hold_put_on_an_earlier_card_counts_while_the_job_is_reviewed_and_while_it_is_tested() {
+    for moment in ["reviewing", "checking"] {
+        let world = World::new();
+        world.configure(PAUSED);
+        world.agent("[ $BOP_STAGE != qa ] || { touch $SHARED/reviewing; await on; reply 'VERDICT: PASS'; exit; }; echo x > x");
+        world.card("a", json!({"stage_chain": ["implement", "qa"]}));
+        let run = world.start(&["run"]);
+        if moment == "checking" {
+            world.signal("on");
+        }
+        world.wait_for_signal(moment);
+        world.wait_for("a", "done");
+        edit(&world, "a", "decision_required", true.into());
+        ["on", "go"].iter().for_each(|name| world.signal(name));
+        run.finish().ok();
+        assert_eq!(world.landed(), [""; 0], "{moment}");
+        assert_has(&world.reason("a"), &["needs approval"]);
+    }
+}
+
+#[test]
+fn a_job_waits_while_an_earlier_card_of_its_cannot_be_read() {
+    let world = World::new();
+    finish(&world, &[("a", json!({"stage_chain": ["implement", "qa"]}))]);
+    let whole = world.meta("a").to_string();
+    world.write(".cards/done/a.jobcard/meta.json", &whole.replacen('{', r#"{"decision_required": true"#, 1));
+    world.ok(&["merge-gate", "--drain"]);
+    assert_has(&world.reason("a-qa"), &["a.jobcard/meta.json"]);
+    assert_eq!(world.landed(), [""; 0]);
+    world.write(".cards/done/a.jobcard/meta.json", &whole);
+    world.ok(&["merge-gate", "--drain"]);
+    assert_eq!(world.landed(), ["a"]);
+}
+
+#[test]
+fn a_target_that_is_mended_while_it_is_being_tried_is_tried_again_at_once() {
+    let world = World::new();
+    world.configure("gate.checks = ['[ -e a.txt ] || { touch $SHARED/bare; until [ -e $SHARED/go ]; do sleep 0.02; done; }; test -e mended']");
+    finish(&world, &[("a", json!({}))]);
+    let gate = world.start(&["merge-gate", "--drain"]);
+    world.wait_for_signal("bare");
+    world.commit("mended", "");
+    world.signal("go");
+    gate.finish().ok();
+    assert_eq!(world.landed(), ["a"]);
+}
+
+#[test]
+fn a_draining_dispatcher_stays_while_the_gate_tries_a_held_job_again() {
+    let world = World::new();
+    world.configure("gate.checks = ['test -e mended && touch $SHARED/checking && until [ -e $SHARED/go ]; do sleep 0.02; done']");
+    finish(&world, &[("a", json!({}))]);
+    world.ok(&["merge-gate", "--drain"]);
+    world.card("b", json!({"depends_on": ["a"]}));
+    world.card("c", json!({}));
+    world.commit("mended", "");
+    let _gate = world.start(&["merge-gate"]);
+    world.wait_for_signal("checking");
+    world.implementer("[ $BOP_JOB_ID != c ] || exit 1; echo b > b.txt");
+    let dispatcher = world.start(&["dispatcher", "--drain"]);
+    world.wait("c to be seen through", || dispatcher.printed().contains("c: failed"));
+    world.signal("go");
+    dispatcher.finish().ok();
+    assert_eq!(world.landed(), ["a", "b"]);
+}
+
+#[test]
+fn a_check_that_passes_once_another_job_has_mended_the_target_is_not_called_flaky() {
+    let world = World::new();
+    world.configure("gate.checks = ['test -e mends.txt && test ! -e bad.txt']");
+    finish(&world, &[("a", json!({})), ("bad", json!({})), ("mends", json!({}))]);
+    world.ok(&["merge-gate", "--drain"]);
+    assert_eq!(world.landed(), ["mends", "a"]);
+    assert!(world.meta("a")["flaky_checks"].is_null());
+}
+
+#[test]
+fn a_conflict_that_was_resolved_before_the_runner_died_stays_resolved() {
+    let world = World::new();
+    world.agent(
+        "case $(grep -c . $SHARED/runs) in
+        1) echo mine > README.md ;;
+        2) echo both > README.md; touch $SHARED/resolved; await never ;;
+        *) echo x > more ;;
+    esac",
+    );
+    finish(&world, &[("a", json!({"max_reworks": 1}))]);
+    world.commit("README.md", "theirs\n");
+    let run = world.start(&["run"]);
+    world.wait_for_signal("resolved");
+    crate::world::send(world.runner("a-implement"), Signal::KILL);
+    run.finish().ok();
+    assert_eq!((world.landed(), world.read("README.md")), (vec!["a".to_owned()], "both\n".into()));
+}

@@ -276,6 +276,16 @@ fn work_whose_own_branch_cannot_be_made_is_kept_under_a_ref_that_the_reason_name
 }
 
 #[test]
+fn only_a_branch_that_bop_named_is_deleted_when_it_has_landed() {
+    let world = World::new();
+    world.git(&["branch", "job"]);
+    world.card("named", json!({"worktree_branch": "job-queue"}));
+    land(&world, "a");
+    world.expect("named", "merged");
+    assert_eq!(world.git(&["branch", "--format=%(refname:short)"]), "job\njob-queue\nmain");
+}
+
+#[test]
 fn a_branch_of_bops_own_follows_a_protected_main() {
     let world = World::new();
     world.sh("git clone -q . ../origin; git remote add origin ../origin; git fetch -q origin");

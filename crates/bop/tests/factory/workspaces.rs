@@ -339,3 +339,23 @@ proptest! {
         prop_assert_eq!(survey_of("main"), world.lines("found").join("\n"));
     }
 }
+
+#[test]
+fn a_job_that_breaks_set_up_gets_to_mend_it_and_set_up_that_is_broken_anyway_starts_no_agent() {
+    let world = World::new();
+    world.commit("manifest", "good\n");
+    let setup = "echo made > placed; grep -qx good manifest && test ! -e $SHARED/outage";
+    world.configure(&format!("workspace.setup = ['{setup}']\ngate.checks = ['true']"));
+    world.implementer(
+        r#"echo x > $BOP_JOB_ID.txt; [ $BOP_JOB_ID != b ] || { touch $SHARED/outage; exit; }
+        if grep -q '^## Set-up fails' "$PROMPT"; then echo good; else echo bad; fi > manifest"#,
+    );
+    let stages = json!({"stage_chain": ["implement", "qa"], "max_reworks": 1});
+    world.card("a", stages.clone());
+    world.ok(&["run"]);
+    assert_eq!(world.git(&["ls-tree", "--name-only", "main"]), "README.md\na.txt\nmanifest");
+    world.card("b", stages);
+    world.fails(&["run"]);
+    assert_has(&world.reason("b"), &["set-up failed"]);
+    assert_eq!(world.lines("runs"), ["a", "a-qa", "a-implement", "a-qa-2", "b"]);
+}

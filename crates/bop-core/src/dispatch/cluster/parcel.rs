@@ -30,7 +30,6 @@ use crate::disk::{self, MIB};
 use crate::dispatch::attempt::{Ending, Route};
 use crate::dispatch::prompt;
 use crate::dispatch::providers::Adapter;
-
 use crate::factory::Factory;
 use crate::format::config::Executor;
 use crate::repo::Repo;

@@ -18,11 +18,10 @@ use super::parcel::{Order, Work};
 use super::wire::{self, Answer, Ask, LINGER, LOGS, MAX_PIECE, SILENCE, Span};
 use crate::board::Board;
 use crate::board::card::Card;
+use crate::confinement::Confinement;
 use crate::disk;
 use crate::dispatch::attempt::{Attempt, Ending};
 use crate::dispatch::providers::Adapter;
-
-use crate::confinement::Confinement;
 use crate::factory::Factory;
 use crate::format::meta::Outcome;
 use crate::format::report::Report;

@@ -17,13 +17,12 @@ use super::parcel::{Order, Repository, Work};
 use super::wire::{self, Answer, Ask, LINGER, LOGS, SILENCE, Span};
 use super::{Refusal, WAITING_FILE};
 use crate::board::card::Card;
-use crate::disk::{self};
+use crate::disk;
 use crate::dispatch::attempt::{Ending, Route};
 use crate::dispatch::providers::Adapter;
-use crate::pool::Slot;
-
 use crate::factory::Factory;
 use crate::format::meta::Outcome;
+use crate::pool::Slot;
 use crate::workspace::Saved;
 
 /// A pod that has not answered for this long has stopped its agent, with time to spare.
