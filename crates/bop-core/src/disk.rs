@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -313,6 +313,12 @@ impl Flock {
     pub fn is_held(folder: &Path) -> Result<bool> {
         let Some(file) = if_found(fs_err::File::open(folder))? else { return Ok(false) };
         Ok(!acquired(file.file().try_lock_shared(), folder)?)
+    }
+
+    /// Whether the folder that was locked is the one at `path`. The lock goes with it when it moves.
+    pub fn is_at(&self, path: &Path) -> Result<bool> {
+        let there = if_found(fs_err::metadata(path))?.map(|folder| folder.ino());
+        Ok(there == Some(self.0.metadata()?.ino()))
     }
 
     pub fn folder(&self) -> &File {

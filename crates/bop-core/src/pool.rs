@@ -9,6 +9,7 @@
 //! A claim is written before a run starts, and removed when its work is saved. A slot with one is never reused,
 //! and whoever finds it unlocked can finish what its runner began.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -18,7 +19,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::board::Board;
+use crate::board::{Board, State};
 use crate::disk::{self, Flock};
 use crate::format::names;
 use crate::machine::Machine;
@@ -26,10 +27,13 @@ use crate::repo::Repo;
 
 /// The gate has a slot to itself, so that no agent can leave anything in the folders that it keeps.
 pub const GATE_SLOT: usize = 0;
+const REGISTER: &str = "pools.json";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pool {
     dir: PathBuf,
+    /// The name of a checkout in its slot.
+    pub project: String,
 }
 
 /// The slots of one kind.
@@ -51,7 +55,8 @@ pub struct Slot {
 
 impl Pool {
     pub fn of(machine: &Machine, board: &Board, repo: &Repo) -> Result<Self> {
-        let name = format!("{}-{}", project_name(repo), names::digest_of(board.dir()));
+        let project = project_name(repo);
+        let name = format!("{project}-{}", names::digest_of(board.dir()));
         let existing = machine
             .cache
             .ancestors()
@@ -69,11 +74,26 @@ impl Pool {
                 dir.display()
             );
         }
-        Ok(Self { dir })
+        Ok(Self { dir, project })
     }
 
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    /// Notes on the board that this is its pool, as a board that moves gets another.
+    pub fn register(&self, board: &Board) -> Result<()> {
+        let mut pools = registered(board);
+        if pools.insert(board.dir().to_owned(), self.clone()).is_none_or(|before| before.dir != self.dir) {
+            disk::write(&board.prepare_state(REGISTER)?, disk::json(&pools)?)?;
+        }
+        Ok(())
+    }
+
+    /// The pools that the board had before it moved. If it was copied, they are still the original's.
+    pub fn former(board: &Board) -> Vec<Self> {
+        let has_left = |place: &Path| !place.join(State::Running.name()).exists() && place != board.dir();
+        registered(board).into_iter().filter(|(place, _)| has_left(place)).map(|(_, pool)| pool).collect()
     }
 
     /// Notes the repository's tags for workspaces, where builds ask `git describe` for a version.
@@ -98,8 +118,11 @@ impl Pool {
     }
 }
 
-/// The name of a checkout in its slot.
-pub fn project_name(repo: &Repo) -> String {
+fn registered(board: &Board) -> BTreeMap<PathBuf, Pool> {
+    disk::read_cache(&board.state_path(REGISTER)).unwrap_or_default()
+}
+
+fn project_name(repo: &Repo) -> String {
     let name = repo.at.root.file_name().map(|name| names::slug(&name.to_string_lossy()));
     // The slot's own files must keep their names.
     name.filter(|name| !["", "index", "tmp", "empty"].contains(&name.as_str())).unwrap_or("project".into())

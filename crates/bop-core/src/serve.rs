@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::board::Board;
 use crate::board::index::Index;
@@ -73,19 +73,35 @@ fn serve(
 ) -> Result<()> {
     // The watch comes first, so that a signal never finds the lock held and no handler in place.
     let watch = Watch::start(board)?;
-    let lock = service.lock(board)?;
+    let mut lock = service.lock(board)?;
     let served = Shift::begin(watch, machine, mode, log).and_then(|mut shift| {
         shift.after_death = lock.reclaimed;
-        work(shift, tick)
+        let keep_lock = || {
+            if !lock.is_in_place()? {
+                ensure!(
+                    board.dir().is_dir(),
+                    "{} has been moved or deleted; start the {service} where it is now",
+                    board.dir().display()
+                );
+                lock = service.lock(board)?;
+            }
+            Ok(())
+        };
+        work(shift, keep_lock, tick)
     });
     served.and(lock.release())
 }
 
 /// Trouble is reported once and waited out, as it is mostly the user's passing doing.
-fn work(mut shift: Shift, mut tick: impl FnMut(&mut Shift) -> Result<Next>) -> Result<()> {
+fn work(
+    mut shift: Shift,
+    mut keep_lock: impl FnMut() -> Result<()>,
+    mut tick: impl FnMut(&mut Shift) -> Result<Next>,
+) -> Result<()> {
     let drains = matches!(shift.mode, Mode::Drain | Mode::Attended);
     let mut trouble: Option<(Instant, String)> = None;
     while !shift.watch.stopping {
+        keep_lock()?;
         let patience = match shift.reload_settings().and_then(|()| tick(&mut shift)) {
             Ok(Next::Exit) => break,
             Ok(Next::Idle(_))

@@ -65,6 +65,7 @@ impl<'a> Shift<'a> {
         }
         repo::check_git()?;
         let factory = Factory::open(&board, machine)?;
+        factory.pool.register(&board)?;
         factory.pool.seed(&factory.repo)?;
         Ok(Self { mode, log, watch, factory, after_death: false, opened: Instant::now(), said })
     }

@@ -31,7 +31,11 @@ pub fn approve(factory: &Factory, id: &str) -> Result<Card> {
         ),
     }
     repo.refresh()?;
-    let commit = git.branch(&card.branch())?.map_or_else(|| repo.tip(&git), Ok)?;
+    let commit = match (git.branch(&card.branch())?, card.lost_branch()) {
+        (Some(head), _) => head,
+        (None, Some(lost)) => bail!(lost),
+        (None, None) => repo.tip(&git)?,
+    };
     card.update(|meta| (meta.approved_commit, meta.hold_reason) = (Some(commit), None))?;
     Ok(card.clone())
 }
@@ -87,4 +91,28 @@ pub fn retry(board: &Board, id: &str) -> Result<Card> {
         State::Pending | State::Running => {}
     }
     Ok(card.clone())
+}
+
+/// Sends a job that is at the gate or has failed back to the stage that can mend it, with the user's `findings`.
+pub fn rework(board: &Board, id: &str, findings: &str) -> Result<Card> {
+    let config = board.settings()?.config;
+    let _landing = gate::lock_landing(board)?;
+    let mut card = job::lock_live_card(board, id)?;
+    ensure!(
+        matches!(card.state, State::Done | State::Failed) && card.meta.next.is_none(),
+        "{id} is {}, and only a job that is at the gate or has failed can be sent back",
+        card.state
+    );
+    card.quarantine().map_or(Ok(()), |reason| bail!("{id} {reason}"))?;
+    ensure!(
+        !card.meta.by_hand && card.meta.rework_stage().is_some(),
+        "{id} has no stage that could mend it; deal a new card"
+    );
+    let sequel = Sequel::Reject { reason: "the user sent it back".into(), findings: findings.into() };
+    // The user's own request uses up none of the job's reworks.
+    job::conclude(board, &mut card, &sequel, |meta| {
+        meta.max_reworks = meta.max_reworks.max(meta.reworks) + 1
+    })?;
+    job::carry_on(board, &config, &mut card)?;
+    job::live_card(board, id)
 }

@@ -33,6 +33,11 @@ pub fn written(result: io::Result<()>) -> Result<()> {
     result.map_err(|error| if error.kind() == ErrorKind::BrokenPipe { Closed.into() } else { error.into() })
 }
 
+/// For a command whose work goes on when nobody is listening any more.
+pub fn unless_closed(said: Result<()>) -> Result<()> {
+    said.or_else(|error| if error.is::<Closed>() { Ok(()) } else { Err(error) })
+}
+
 /// `text`, cleaned and in a style.
 pub fn paint(style: Style, text: &str) -> String {
     format!("{style}{}{style:#}", clean(text))

@@ -2,19 +2,23 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use serde_path_to_error::Segment;
+use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, Tag};
 
 use super::card::Card;
 use super::deal::{Draft, Template};
 use super::{Board, State, check_team};
-use crate::disk::MIB;
+use crate::disk::{self, MIB};
 use crate::format::meta::Meta;
+use crate::format::names;
 
 pub const MAX_BYTES: u64 = MIB;
 const MAX_CARDS_A_RUN: usize = 200;
 const MAX_DEPTH: u32 = 3;
+const QUOTE_IT: &str = "put text in quotes if it starts with a sign, or has `: ` or ` #` in it";
 
 /// The card fields that an entry may set. The others are bop's record of what happened.
 const SETTABLE: [&str; 17] = [
@@ -54,29 +58,9 @@ struct Entry {
 
 /// The cards that `text` describes. An error names the entry that is wrong.
 pub fn drafts(board: &Board, text: &str) -> Result<Vec<Draft>> {
-    let options = serde_saphyr::options! { strict_booleans: true,
-        with_snippet: false,
-        // Aliases are for sharing a few settings. Without a cap, a few lines can expand to gigabytes.
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 50_000 },
-    };
-    let mut at = None;
-    let entries = serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
-        serde_path_to_error::deserialize::<_, Option<Vec<Entry>>>(yaml).map_err(|error| {
-            at = error.path().iter().find_map(|segment| match segment {
-                serde_path_to_error::Segment::Seq { index } => Some(index + 1),
-                _ => None,
-            });
-            error.into_inner()
-        })
-    });
-    let place = || {
-        at.map_or("the file must be a list of entries, each starting with `- id:`".into(), |at| {
-            format!("entry {at}")
-        })
-    };
     let mut ids = BTreeSet::new();
     let mut drafts = Vec::new();
-    for (index, entry) in entries.with_context(place)?.into_iter().flatten().enumerate() {
+    for (index, entry) in entries(text)?.into_iter().enumerate() {
         let id = entry.id.as_ref().map_or(String::new(), |id| format!(" ({id})"));
         let name = format!("entry {}{id}", index + 1);
         let draft = entry.draft(board).context(name.clone())?;
@@ -84,6 +68,49 @@ pub fn drafts(board: &Board, text: &str) -> Result<Vec<Draft>> {
         drafts.push(draft);
     }
     Ok(drafts)
+}
+
+fn entries(text: &str) -> Result<Vec<Entry>> {
+    refuse_lost_text(text)?;
+    let options = serde_saphyr::options! {
+        strict_booleans: true,
+        with_snippet: false,
+        // Aliases are for sharing a few settings. Without a cap, a few lines can expand to gigabytes.
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 50_000 },
+    };
+    let mut path = Vec::new();
+    let entries = serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
+        serde_path_to_error::deserialize::<_, Option<Vec<Entry>>>(yaml).map_err(|error| {
+            path.extend(error.path().iter().cloned());
+            error.into_inner()
+        })
+    });
+    entries.map(Option::unwrap_or_default).map_err(|error| match &path[..] {
+        [Segment::Seq { index }, Segment::Map { key }, ..] => {
+            anyhow!("entry {}: {key}: {error}; {QUOTE_IT}", index + 1)
+        }
+        [Segment::Seq { index }, ..] => anyhow!("entry {}: {error}; {QUOTE_IT}", index + 1),
+        _ => anyhow!("the file must be a list of entries, each starting with `- id:`: {error}"),
+    })
+}
+
+/// YAML reads `! grep -q TODO` as a tag before `grep -q TODO`, and `issue #12` as `issue` before a comment.
+fn refuse_lost_text(text: &str) -> Result<()> {
+    let mut documents = 0;
+    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
+        let line = span.start.line();
+        documents += usize::from(matches!(event, Event::DocumentStart { .. }));
+        ensure!(documents < 2, "line {line}: a second document begins; remove the `---`");
+        ensure!(!event.tag().is_some_and(Tag::is_custom), "line {line}: YAML would drop the `!`; {QUOTE_IT}");
+        let plain =
+            span.byte_range().filter(|_| matches!(event.scalar(), Some((_, ScalarStyle::Plain { .. }))));
+        let comment = plain.and_then(|range| text[range.end..].strip_prefix(" #"));
+        ensure!(
+            !comment.is_some_and(|it| it.starts_with(char::is_numeric)),
+            "line {line}: YAML would drop all from the `#` on; {QUOTE_IT}"
+        );
+    }
+    Ok(())
 }
 
 /// Deals the user's own file, with `team` for the entries that name none. Returns the cards that are new.
@@ -107,7 +134,9 @@ impl Entry {
     fn draft(mut self, board: &Board) -> Result<Draft> {
         let id = self.id.context("it has no `id`")?;
         if let Some(key) = self.fields.keys().find(|key| !SETTABLE.contains(&key.as_str())) {
-            bail!("`{key}` is not a field that an entry can set");
+            bail!(
+                "`{key}` is not a field that an entry can set; the usual ones are spec, acceptance_criteria and depends_on"
+            );
         }
         let template = self.template.map_or(Ok(Template::of_meta("{}")), |name| board.template(&name))?;
         let mut draft = Draft::new(&template, &id)?;
@@ -131,7 +160,7 @@ impl Entry {
 
 /// The cards that `dealer`'s agent asked for, bound by the dealer's own settings.
 pub fn dealt_by(board: &Board, dealer: &Card) -> Result<Vec<Draft>> {
-    let Some(text) = crate::disk::read_agent_text(&dealer.output().join("cards.yaml"), MAX_BYTES)? else {
+    let Some(text) = disk::read_agent_text(&dealer.output().join("cards.yaml"), MAX_BYTES)? else {
         return Ok(Vec::new());
     };
     let mut drafts = drafts(board, &text)?;
@@ -160,7 +189,7 @@ fn inherit(meta: &mut Meta, dealer: &Card) {
     meta.parent = Some(dealer.id.clone());
     meta.depth = from.depth + 1;
     // Naming a branch would let an agent have another job's work, or the user's, landed as its own.
-    meta.worktree_branch = meta.id.as_deref().map(crate::format::names::default_branch);
+    meta.worktree_branch = meta.id.as_deref().map(names::default_branch);
     meta.provider_chain = from.provider_chain.clone();
     meta.stage_providers = from.stage_providers.clone();
     if let Some(provider) = from.stage_providers.get(from.stage()) {

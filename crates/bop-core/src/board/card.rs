@@ -1,7 +1,6 @@
 //! A card as read from its folder, and [`Locked`], the one place that rewrites and moves cards.
 
 use std::ops::Deref;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -13,7 +12,8 @@ use super::{Board, State};
 use crate::disk::{self, Flock, KIB, MIB};
 use crate::format::glyph::Glyph;
 use crate::format::meta::{self, Meta};
-use crate::format::{self, names};
+use crate::format::report::REVIEW_STAGE;
+use crate::format::{self, names, text};
 
 pub const MAX_SPEC_BYTES: u64 = 4 * MIB;
 /// How much of the end of a result is shown and passed on.
@@ -109,9 +109,19 @@ impl Card {
         !self.meta.by_hand && names::is_jobs_own(&self.branch(), self.job())
     }
 
+    /// What to say if the branch is not there, although the job has work on it.
+    pub fn lost_branch(&self) -> Option<String> {
+        let (branch, head) = (self.branch(), self.meta.head_commit.as_ref()?);
+        let reason = format!(
+            "its branch {branch} is gone; `git branch {} {head}` brings it back",
+            text::typed(&branch)
+        );
+        (self.meta.chain() != [REVIEW_STAGE]).then_some(reason)
+    }
+
     /// Why nothing of the card may run, if it came from an archive.
     pub fn quarantine(&self) -> Option<String> {
-        let job = format::text::typed(self.job());
+        let job = text::typed(self.job());
         self.meta.quarantined.then(|| {
             format!(
                 "{NEEDS_APPROVAL}, as it was imported; see `bop inspect {job}` and `bop diff {job}`, then `bop approve {job}`"
@@ -162,8 +172,7 @@ impl Card {
 /// The lock goes with the folder, so one that was waited for may by then be on a card that has moved.
 fn lock_folder(dir: &Path) -> Result<Option<Flock>> {
     let Some(lock) = Flock::wait(dir)? else { return Ok(None) };
-    let there = disk::if_found(fs_err::metadata(dir))?.map(|metadata| metadata.ino());
-    Ok((there == Some(lock.folder().metadata()?.ino())).then_some(lock))
+    Ok(lock.is_at(dir)?.then_some(lock))
 }
 
 /// A card whose lock is held. Nothing else can rewrite or move one.

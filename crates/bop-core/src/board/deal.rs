@@ -229,6 +229,8 @@ impl Board {
     /// As [`Self::deal`], for ids that the user chose.
     pub fn deal_checked(&self, drafts: Vec<Draft>) -> Result<Vec<Card>> {
         self.check_free(&drafts)?;
+        // The templates, with their checks and holds, vanish along with it.
+        self.config_text()?;
         self.remember_config()?;
         self.deal(drafts)
     }

@@ -14,6 +14,7 @@ macro_rules! shipped {
     ($($path:expr),+) => { include_str!(concat!("../../defaults/", $($path),+)) };
 }
 
+const GITIGNORE: &str = shipped!("gitignore");
 const SYSTEM_CONTEXT: &str = shipped!("system_context.md");
 pub(super) const BLANK_SPEC: &str = shipped!("spec.md");
 
@@ -44,7 +45,7 @@ impl Board {
             fs_err::create_dir_all(dir.join(folder))?;
         }
         let mut files = vec![
-            (".gitignore".to_owned(), shipped!("gitignore")),
+            (".gitignore".to_owned(), GITIGNORE),
             ("config.toml".to_owned(), config),
             ("providers.json".to_owned(), "{\n  \"providers\": {}\n}\n"),
             ("system_context.md".to_owned(), SYSTEM_CONTEXT),
@@ -65,6 +66,12 @@ impl Board {
         }
         board.remember_config()?;
         Ok((board, written))
+    }
+
+    /// The patterns that keep cards out of git, unless the user has changed them. Each starts at the board.
+    pub fn ignore_patterns(&self) -> Result<Vec<&'static str>> {
+        let is_shipped = disk::read_text(&self.dir.join(".gitignore"), MIB)?.as_deref() == Some(GITIGNORE);
+        Ok(GITIGNORE.lines().filter(|line| is_shipped && !line.starts_with('#')).collect())
     }
 
     pub fn system_context(&self) -> Result<String> {

@@ -90,6 +90,12 @@ pub(crate) struct Scratch {
 impl Board {
     pub fn at(dir: &Path) -> Result<Self> {
         ensure!(dir.is_dir(), "there is no board at {}; run `bop init` to make one", dir.display());
+        ensure!(
+            dir.join(State::Pending.name()).is_dir() || !dir.join(FOLDER).is_dir(),
+            "{} is no board, but holds one; name {} instead",
+            dir.display(),
+            dir.join(FOLDER).display()
+        );
         let path = dir.join(VERSION_FILE);
         if let Some(text) = disk::read_text(&path, MIB)? {
             let version = text.trim().parse().ok().context("it must hold a whole number; correct it");
@@ -198,15 +204,23 @@ impl Board {
         Ok(cards.filter(|card| id_of(&card.dir) != Some(&card.id)).collect())
     }
 
-    /// A warning for each folder in `pending/` that was probably meant as a card, and is not named like one.
+    /// Warnings of what was probably meant as a card, and is not named or placed like one.
     pub fn strays(&self) -> Result<Vec<String>> {
         let is_hidden = |dir: &Path| dir.file_name().is_some_and(|name| name.as_encoded_bytes()[0] == b'.');
-        let mut strays = self.folders(&[State::Pending], usize::MAX)?;
-        strays.retain(|dir| !is_hidden(dir) && id_of(dir).is_none() && dir.is_dir());
-        Ok(strays
-            .iter()
-            .map(|dir| format!("{} is no card; end its name in .jobcard", dir.display()))
-            .collect())
+        let misnamed = self.folders(&[State::Pending], usize::MAX)?.into_iter();
+        let misnamed = misnamed.filter(|dir| !is_hidden(dir) && id_of(dir).is_none() && dir.is_dir());
+        let mut warnings = Vec::from_iter(
+            misnamed.map(|dir| format!("{} is no card; end its name in .jobcard", dir.display())),
+        );
+        for team in self.teams()? {
+            let inside = disk::entries(&self.dir.join(team.unwrap_or_default()))?;
+            let misplaced = inside.iter().find(|dir| id_of(dir).is_some());
+            warnings.extend(
+                misplaced
+                    .map(|dir| format!("{} is in no state's folder; move it into pending/", dir.display())),
+            );
+        }
+        Ok(warnings)
     }
 
     /// The cards in `states` with this id whose folder's name gives that id. It takes constant time.
@@ -254,13 +268,12 @@ impl Board {
         renamed.with_context(|| format!("no card has the id {id:?}; `bop list` shows the ids"))
     }
 
-    pub fn settings(&self) -> Result<Settings> {
+    /// The text of `config.toml`. One that bop has read must not vanish, as it does on another branch.
+    fn config_text(&self) -> Result<String> {
         let (path, seen) = (self.dir.join("config.toml"), self.state_path("config-seen"));
-        let (config, unknown) = match disk::read_text(&path, MIB)? {
-            Some(text) if !text.is_empty() || disk::size(&seen)? == 0 => {
-                Config::parse(&text).with_context(|| path.display().to_string())?
-            }
-            None if !seen.exists() => Default::default(),
+        match disk::read_text(&path, MIB)? {
+            Some(text) if !text.is_empty() || disk::size(&seen)? == 0 => Ok(text),
+            None if !seen.exists() => Ok(String::new()),
             // An empty file is what an editor leaves for a moment as it saves.
             _ => bail!(
                 "{} has vanished or is empty, and bop will not go on without its checks; \
@@ -268,7 +281,13 @@ impl Board {
                 path.display(),
                 seen.display()
             ),
-        };
+        }
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        let path = self.dir.join("config.toml");
+        let (config, unknown) =
+            Config::parse(&self.config_text()?).with_context(|| path.display().to_string())?;
         let warnings = unknown.iter().map(|key| format!("{}: unknown key `{key}`", path.display())).collect();
         let path = self.dir.join("providers.json");
         let providers = disk::read_text(&path, MIB)?.map(|text| meta::from_json(&text)).transpose();

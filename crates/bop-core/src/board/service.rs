@@ -95,7 +95,7 @@ impl Service {
             flock: true,
         };
         disk::write_unsynced(&dir.join("owner.json"), disk::json(&owner)?)?;
-        Ok(ServiceLock { dir, reclaimed, _flock: flock })
+        Ok(ServiceLock { dir, reclaimed, flock })
     }
 }
 
@@ -110,13 +110,17 @@ pub struct ServiceLock {
     dir: PathBuf,
     /// Whether the last owner died with the lock.
     pub reclaimed: bool,
-    _flock: Flock,
+    flock: Flock,
 }
 
 impl ServiceLock {
+    /// Whether it is still where others look for it. `git clean -x` deletes it, and it moves with the board.
+    pub fn is_in_place(&self) -> Result<bool> {
+        self.flock.is_at(&self.dir)
+    }
     /// Gives the lock up. One that is only dropped is left for the next owner to reclaim.
     pub fn release(self) -> Result<()> {
         let _turn = Flock::wait(self.dir.parent().unwrap_or(Path::new(".")))?;
-        disk::remove(&self.dir)
+        if self.is_in_place()? { disk::remove(&self.dir) } else { Ok(()) }
     }
 }

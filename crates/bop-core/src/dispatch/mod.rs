@@ -146,7 +146,12 @@ impl Dispatcher {
     fn start_up(&mut self, shift: &mut Shift) -> Result<()> {
         let factory = &shift.factory;
         Rests::user_is_back(&factory.board)?;
-        factory.settings.warnings.iter().for_each(|warning| shift.log.warn(warning));
+        factory
+            .settings
+            .warnings
+            .iter()
+            .chain(&factory.board.strays()?)
+            .for_each(|warning| shift.log.warn(warning));
         if let Confinement::Missing(advice) = &factory.confinement {
             shift.log.warn(&format!("adapters and checks run unconfined: {advice}"));
         }

@@ -75,6 +75,10 @@ impl<'a> Planner<'a> {
             );
             halt = wait(Until::BoardFixed, reason);
         }
+        let (repo, git) = (&factory.repo, factory.repo.git());
+        if let Err(error) = repo.tip(&git).or_else(|_| repo.refresh().and_then(|()| repo.tip(&git))) {
+            halt = wait(Until::BoardFixed, format!("{error:#}"));
+        }
         let rests = Rests::read(&factory.board);
         if let Some(rest) = rests.of(&Adapter::cluster())
             && factory.settings.config.executor == Executor::Kubernetes
@@ -84,7 +88,7 @@ impl<'a> Planner<'a> {
         Ok(Self {
             factory,
             index,
-            git: factory.repo.git(),
+            git,
             rests,
             template_specs: None,
             renamed: None,

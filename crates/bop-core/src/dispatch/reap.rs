@@ -13,6 +13,7 @@ use crate::board::job;
 use crate::disk::{self, Flock};
 use crate::factory::Factory;
 use crate::format::meta::{Outcome, StageStatus};
+use crate::pool::Pool;
 use crate::process;
 use crate::workspace::Workspace;
 
@@ -21,7 +22,13 @@ const STOP_PATIENCE: Duration = Duration::from_secs(15);
 
 /// Saves the work that dead runs left, here or in pods: those of `job`, or all. Returns lines for the card's log.
 pub(super) fn salvage(factory: &Factory, job: Option<&str>) -> Result<Vec<String>> {
-    Ok([Workspace::salvage(factory, job)?, Remote::salvage(factory, job)?].concat())
+    let mut notes = Vec::new();
+    for pool in Pool::former(&factory.board).into_iter().chain([factory.pool.clone()]) {
+        let factory = &Factory { pool, ..factory.clone() };
+        notes.extend(Workspace::salvage(factory, job)?);
+        notes.extend(Remote::salvage(factory, job)?);
+    }
+    Ok(notes)
 }
 
 /// Ends what is left of a running card's run, saves its work and settles it. `is_orphan` is asked under the

@@ -9,7 +9,7 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::attempt::{Attempt, Ending, Route, read_report};
@@ -249,9 +249,14 @@ impl Runner<'_> {
     fn starting_commit(&self, target_tip: &str, branch_tip: Option<&str>) -> Result<(Oid, Vec<String>)> {
         let (git, meta, branch) = (&self.git, &self.card.meta, self.card.branch());
         let Some(head) = branch_tip else {
+            if let Some(lost) = self.card.lost_branch() {
+                bail!(lost);
+            }
+            // Only a review of the target as it stands needs no branch.
+            let is_audit = self.card.job() == self.card.id && self.card.owns_branch();
             ensure!(
-                meta.head_commit.is_none() && !self.reviews_earlier_work(),
-                "its branch {branch} is gone"
+                !meta.reviews() || is_audit,
+                "there is no branch {branch} to review; make it, or correct worktree_branch"
             );
             return Ok((target_tip.to_owned(), Vec::new()));
         };
@@ -284,10 +289,6 @@ impl Runner<'_> {
             self.card = Card::clone(&card);
         }
         Ok(())
-    }
-
-    fn reviews_earlier_work(&self) -> bool {
-        self.card.meta.reviews() && self.card.job() != self.card.id
     }
 
     fn update_rests(&self, ending: &Ending) -> Result<()> {

@@ -65,10 +65,10 @@ pub fn digest_of(path: &Path) -> String {
     digest(path.as_os_str().as_encoded_bytes())
 }
 
-/// The rules of `git check-ref-format --branch`.
+/// The rules of `git check-ref-format --branch`. A full name, as in `refs/heads/main`, would name another branch.
 pub fn is_branch(name: &str) -> bool {
     let is_ref = gix_validate::reference::branch_name(format!("refs/heads/{name}").as_str().into()).is_ok();
-    is_ref && !name.starts_with('-') && name != "@"
+    is_ref && !name.starts_with("refs/") && !name.starts_with('-') && name != "@"
 }
 
 /// `job/<id>`, or a name of its own for an id that git would refuse.

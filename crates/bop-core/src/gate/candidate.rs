@@ -140,8 +140,8 @@ impl Candidate {
     /// Why a job that changes nothing has failed, unless it was only to report or to deal cards.
     pub fn idle_reason(&self, factory: &Factory) -> Option<String> {
         let meta = &self.card.meta;
-        if self.head.is_none() && meta.head_commit.is_some() && meta.chain() != [REVIEW_STAGE] {
-            return Some(format!("its branch {} is gone", self.card.branch()));
+        if let Some(lost) = self.card.lost_branch().filter(|_| self.head.is_none()) {
+            return Some(lost);
         }
         let builds = meta.chain().contains(&IMPLEMENT_STAGE) && meta.dealt.is_empty();
         builds.then(|| format!("no changes: its branch holds nothing that {} lacks", factory.repo.target))

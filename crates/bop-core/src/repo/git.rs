@@ -330,6 +330,14 @@ pub fn branch_ref(name: &str) -> String {
     format!("refs/heads/{name}")
 }
 
+/// A gitignore pattern that matches just this path.
+pub fn literal_pattern(path: &Path) -> String {
+    path.to_string_lossy()
+        .chars()
+        .flat_map(|c| "\\*?[ ".contains(c).then_some('\\').into_iter().chain([c]))
+        .collect()
+}
+
 pub fn short(oid: &str) -> &str {
     oid.get(..10).unwrap_or(oid)
 }

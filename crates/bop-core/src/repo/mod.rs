@@ -7,6 +7,7 @@ pub mod objects;
 
 use std::collections::BTreeMap;
 use std::env;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use self::git::{Git, Oid};
 use crate::board::Board;
-use crate::disk;
+use crate::disk::{self};
 use crate::format::config::Config;
 
 /// The trailer that ties a commit on the target to its job.
@@ -84,6 +85,24 @@ impl Location {
             Repo { at: self.clone(), target, upstream: None, signs: false, shared_settings: BTreeMap::new() };
         repo.refresh()?;
         repo.tip(&repo.git()).map(|_| repo.target)
+    }
+
+    /// Repeats the board's `.gitignore` in `info/exclude`. That file is not on every branch, and without it
+    /// `git clean` or `git add` would take the cards.
+    pub fn exclude_cards(&self, board: &Board) -> Result<()> {
+        let Ok(within) = board.dir().strip_prefix(&self.root) else { return Ok(()) };
+        let place = format!("/{}/", git::literal_pattern(within));
+        let rules = String::from_iter(
+            board.ignore_patterns()?.iter().map(|pattern| pattern.replacen('/', &place, 1) + "\n"),
+        );
+        let path = self.git_dir.join("info/exclude");
+        if !String::from_utf8_lossy(&disk::if_found(fs_err::read(&path))?.unwrap_or_default())
+            .contains(&rules)
+        {
+            disk::make_dir(&self.git_dir.join("info"))?;
+            write!(disk::append_to(&path)?, "\n# bop's cards stay out of git on every branch.\n{rules}")?;
+        }
+        Ok(())
     }
 
     fn current_branch(&self) -> Result<String> {

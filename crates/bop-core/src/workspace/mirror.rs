@@ -169,14 +169,7 @@ impl Mirror {
         let users = disk::if_found(fs_err::read(self.git.dir().join("info/exclude")))?.unwrap_or_default();
         let mut lines = String::from_utf8_lossy(&users).into_owned();
         lines.extend(patterns.iter().map(|pattern| format!("\n{pattern}")));
-        for file in files {
-            let literal: String = file
-                .to_string_lossy()
-                .chars()
-                .flat_map(|c| "\\*?[ ".contains(c).then_some('\\').into_iter().chain([c]))
-                .collect();
-            lines.push_str(&format!("\n/{literal}"));
-        }
+        lines.extend(files.into_iter().map(|file| format!("\n/{}", git::literal_pattern(file))));
         let info = self.tree.join(".git/info");
         if self.has_git_dir() {
             disk::remove(&info)?;

@@ -33,7 +33,7 @@ pub use self::supervise::Stop;
 use crate::disk;
 use crate::factory::Factory;
 use crate::format::names;
-use crate::pool::{self, GATE_SLOT, Slot};
+use crate::pool::{GATE_SLOT, Slot};
 use crate::process;
 use crate::repo::git::{Git, Oid};
 
@@ -107,7 +107,7 @@ pub struct Workspace<'a> {
 
 impl<'a> Workspace<'a> {
     fn new(factory: &'a Factory, git: &Git, slot: Slot) -> Self {
-        let tree = slot.dir.join(pool::project_name(&factory.repo));
+        let tree = slot.dir.join(&factory.pool.project);
         Self { factory, git: git.clone(), slot, tree, contents: Contents::default() }
     }
 

@@ -2,12 +2,16 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use bop_core::board::card::Card;
-use bop_core::board::{State, backlog};
+use bop_core::board::index::Index;
+use bop_core::board::journal::Today;
+use bop_core::board::{Board, State, backlog};
+use bop_core::dispatch::plan::{Plan, Planner, Until, Wait};
+use bop_core::factory::Factory;
 use bop_core::format::some_of;
 use bop_core::{archive, disk};
 use serde_json::json;
 
-use crate::{App, ui};
+use crate::{App, machine, ui};
 
 /// These files of a card give orders to agents, or checks to the gate, and no view shows them.
 const STEERING: [&str; 3] = ["prompt.md", "output/cards.yaml", "output/memory.md"];
@@ -41,6 +45,9 @@ impl Args {
             .with_context(|| format!("there is no file {name}"))?;
         let cards = backlog::import(&board, &text, self.team.as_deref())
             .with_context(|| format!("{name} dealt nothing"))?;
+        if cards.iter().any(|card| !card.meta.depends_on.is_empty()) {
+            warn_of_dependencies(&board, &cards)?;
+        }
         let ids: Vec<_> = cards.iter().map(|card| &card.id).collect();
         let text = format!("Dealt {}: {}\nNext: bop run", ui::count(ids.len(), "card"), some_of(&ids));
         app.report(data(&cards), text)
@@ -72,6 +79,20 @@ impl Args {
         }
         app.report(data(&arrived.cards), lines.join("\n"))
     }
+}
+
+/// The cards are dealt all the same, as the one that they wait for may come next.
+fn warn_of_dependencies(board: &Board, cards: &[Card]) -> Result<()> {
+    // What keeps the whole board from working is for `bop run` to say.
+    let Ok(factory) = Factory::open(board, &machine()?) else { return Ok(()) };
+    let index = Index::read(board)?;
+    let mut planner = Planner::new(&factory, &index, &mut Today::new(board))?;
+    for card in cards.iter().filter_map(|card| index.at(&card.dir)) {
+        if let Plan::Wait(Wait { reason, until: Until::CardFixed }) = planner.plan(card) {
+            ui::warn(format!("{}: {reason}", card.id));
+        }
+    }
+    Ok(())
 }
 
 fn data(cards: &[Card]) -> serde_json::Value {

@@ -61,7 +61,9 @@ pub fn create(app: &App) -> Result<(Board, Vec<PathBuf>)> {
         let listing = ["ls-tree", "-r", "-z", "--name-only", &git::branch_ref(&target)];
         config(&propose(&at.root, &Git::at(&at.git_dir, &at.root).paths(&listing)?), &target)
     };
-    Board::init(&dir, &config)
+    let (board, written) = Board::init(&dir, &config)?;
+    at.exclude_cards(&board)?;
+    Ok((board, written))
 }
 
 pub fn describe(board: &Board) -> Result<()> {

@@ -58,10 +58,8 @@ impl Args {
         let (id, card) = loop {
             let (id, head) = by_hand::hand_in(&factory, &self.branch, self.message.as_deref(), &self.check)?;
             if !app.json {
-                ui::say(ui::clean(&format!(
-                    "Testing {} on top of {target}, as the card {id}.",
-                    self.branch
-                )))?;
+                let line = format!("Testing {} on top of {target}, as the card {id}.", self.branch);
+                ui::unless_closed(ui::say(ui::clean(&line)))?;
             }
             let card = see_through(board, &id)?;
             // The card may have been about to merge already, for an earlier commit of the branch.
@@ -88,22 +86,26 @@ impl Args {
                 ),
             ),
         };
-        if app.json {
-            let commit = &card.meta.landed_commit;
-            ui::json(&json!({ "id": id, "state": card.state, "reason": reason, "landed_commit": commit }))?;
+        let data = json!({ "id": id, "state": card.state, "reason": reason, "landed_commit": card.meta.landed_commit });
+        let said = if app.json {
+            ui::json(&data)
         } else {
-            let findings = (card.state == State::Failed && card.meta.rejected).then(|| job::findings(&card));
-            // The first line is the reason.
-            let details = findings.transpose()?.unwrap_or_default();
-            details
-                .lines()
-                .skip(2)
-                .filter(|line| !line.starts_with("```"))
-                .try_for_each(|line| ui::say(ui::clean(line)))?;
-            ui::say(paint(style, &text))?;
-        }
+            show_findings(&card).and_then(|()| ui::say(paint(style, &text)))
+        };
+        ui::unless_closed(said)?;
         Ok(code.into())
     }
+}
+
+fn show_findings(card: &Card) -> Result<()> {
+    let findings =
+        if card.state == State::Failed && card.meta.rejected { job::findings(card)? } else { String::new() };
+    // The first line is the reason.
+    findings
+        .lines()
+        .skip(2)
+        .filter(|line| !line.starts_with("```"))
+        .try_for_each(|line| ui::say(ui::clean(line)))
 }
 
 /// Why the gate has turned the card away or holds it.

@@ -1,6 +1,5 @@
 mod progress;
 
-use std::num::NonZeroUsize;
 use std::process::{ChildStdin, ExitCode, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
@@ -13,6 +12,7 @@ use bop_core::board::{Board, State};
 use bop_core::dispatch::providers::Rests;
 use bop_core::factory::Factory;
 use bop_core::process;
+use clap::builder::RangedU64ValueParser;
 
 use self::progress::Progress;
 use super::init;
@@ -39,8 +39,8 @@ pub struct Args {
     #[command(flatten)]
     options: deal::Options,
     /// How many agents may run at once [default: max_workers in config.toml]
-    #[arg(long, value_name = "N")]
-    max_workers: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    max_workers: Option<usize>,
     /// Work in a new Zellij session, where each running job has a tab. Inside Zellij, they have one anyway
     #[arg(long)]
     zellij: bool,
@@ -59,7 +59,9 @@ impl Args {
         self.zellij.then(zellij::check_installed).transpose()?;
         let board = if self.goal.is_some() && app.find_board()?.is_none() {
             let (board, _) = init::create(app)?;
-            (!app.json).then(|| init::describe(&board).and_then(|()| ui::say(""))).transpose()?;
+            if !app.json {
+                ui::unless_closed(init::describe(&board).and_then(|()| ui::say("")))?;
+            }
             board
         } else {
             app.board()?
@@ -119,7 +121,7 @@ impl Args {
 }
 
 /// Hands the work to a `bop run` in a new session, which goes on when the user leaves it.
-fn start_session(app: &App, board: &Board, max_workers: Option<NonZeroUsize>) -> Result<()> {
+fn start_session(app: &App, board: &Board, max_workers: Option<usize>) -> Result<()> {
     let workers = max_workers.map(|workers| format!("--max-workers={workers}"));
     let attaches = zellij::can_attach(app);
     let Session(name) =
@@ -131,7 +133,7 @@ fn start_session(app: &App, board: &Board, max_workers: Option<NonZeroUsize>) ->
 /// A service that this command runs unless another process does.
 struct Supervised {
     service: Service,
-    max_workers: Option<NonZeroUsize>,
+    max_workers: Option<usize>,
     started: bool,
     /// The service stops when its standard input closes, so it never outlives this process.
     child: Option<(ChildStdin, Receiver<io::Result<ExitStatus>>)>,

@@ -1,7 +1,6 @@
 //! The processes that do the work: the two services, a runner, a pod and an adapter.
 
 use std::io::{self, BufReader};
-use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::thread;
 
@@ -9,6 +8,7 @@ use anyhow::Result;
 use bop_core::dispatch::cluster::pod;
 use bop_core::shift::{Log, Mode};
 use bop_core::{dispatch, process, serve};
+use clap::builder::RangedU64ValueParser;
 use serde_json::json;
 
 use crate::ui::{DIM, paint};
@@ -73,8 +73,8 @@ pub struct Dispatcher {
     #[command(flatten)]
     lifetime: Lifetime,
     /// How many agents may run at once [default: max_workers in config.toml]
-    #[arg(long, value_name = "N")]
-    max_workers: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    max_workers: Option<usize>,
 }
 
 impl Dispatcher {
@@ -84,7 +84,7 @@ impl Dispatcher {
         if !self.lifetime.attached {
             crate::desktop::zellij::open_tabs(&board);
         }
-        serve::dispatcher(&board, &machine()?, self.lifetime.mode(), self.max_workers.map(usize::from), app)
+        serve::dispatcher(&board, &machine()?, self.lifetime.mode(), self.max_workers, app)
     }
 }
 

@@ -7,6 +7,7 @@ use bop_core::board::{Board, State, job};
 use bop_core::disk;
 use bop_core::repo::git::short;
 use bop_core::{process, steer};
+use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 
 use crate::{App, ui, variable};
@@ -72,12 +73,18 @@ impl Kill {
 pub struct Retry {
     /// The job's id
     id: String,
+    /// Send it back to its agent with this to put right, also if it waits at the gate
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
+    rework: Option<String>,
 }
 
 impl Retry {
     pub fn run(self, app: &App) -> Result<()> {
         let board = app.board()?;
-        let card = steer::retry(&board, &self.id)?;
+        let card = match &self.rework {
+            Some(findings) => steer::rework(&board, &self.id, findings)?,
+            None => steer::retry(&board, &self.id)?,
+        };
         let (job, stage) = (card.job(), card.meta.stage());
         let (text, next) = match card.state {
             State::Pending => {
@@ -139,6 +146,7 @@ impl Edit {
         let text = match card.state {
             _ if after == before => "The spec is unchanged.",
             State::Running => "Saved. The agent that is running has the old spec; later runs get this one.",
+            State::Done => "Saved. Its work was done to the old spec; `bop retry --rework` sends it back.",
             _ => "Saved.",
         };
         let next = (card.state == State::Pending && after != before).then_some(Service::Dispatcher);

@@ -1,7 +1,7 @@
 //! What a job would land on the target as it is now, or what it did land.
 
-use anyhow::{Context, Result};
-use bop_core::board::job;
+use anyhow::{Context, Result, bail};
+use bop_core::board::{State, job};
 use bop_core::factory::Factory;
 use bop_core::repo::git::{Merge, Oid};
 use serde::Serialize;
@@ -32,7 +32,10 @@ impl Diff {
                     .with_context(|| format!("its commit {commit} is not in this repository"))?;
                 (old, new, Vec::new())
             }
-            (None, None) => (tip.clone(), tip, Vec::new()),
+            (None, None) => match card.lost_branch().filter(|_| card.state != State::Merged) {
+                Some(lost) => bail!(lost),
+                None => (tip.clone(), tip, Vec::new()),
+            },
             (None, Some(head)) => match git.merge(&tip, head)? {
                 Merge::Clean(tree) => (tip, tree, Vec::new()),
                 Merge::Conflicted(tree, files) => (tip, tree, files),

@@ -148,6 +148,15 @@ fn a_malformed_file_deals_nothing_and_says_which_entry_is_wrong() {
         ("- id: b\n  spec: Fix this: now", "line 3"),
         ("- {id: taken, spec: x}", "the id \"taken\" is taken"),
         (&bomb, "entry 2: "),
+        (
+            "- id: b\n  spec: x\n  acceptance_criteria:\n  - ! grep -q TODO f",
+            "line 5: YAML would drop the `!`",
+        ),
+        ("- id: b\n  spec: x\n  acceptance_criteria: [!test -f x]", "line 4: YAML would drop the `!`"),
+        ("- id: b\n  spec: Mend café #12 in the parser", "line 3: YAML would drop all from the `#` on"),
+        ("- id: b\n  spec: x\n  acceptance_criteria:\n  - [ -f x ]", "put text in quotes"),
+        ("- {id: b, spec: x, depends_on: 1}", "entry 2: depends_on: "),
+        ("---\n- {id: b, spec: x}", "line 2: a second document"),
     ] {
         world.write("cards.yaml", &format!("- {{id: a, spec: fine}}\n{second}\n"));
         assert_has(&world.fails(&["import", "cards.yaml"]), &["cards.yaml dealt nothing", expected]);
@@ -245,4 +254,19 @@ fn an_import_that_is_killed_at_any_step_is_finished_by_the_next_and_takes_no_oth
         world.ok(&["import", "other.yaml"]);
         assert_has(&world.fails(&["import", "cards.yaml"]), &["dealt nothing", r#""a" is taken"#]);
     }
+}
+
+#[test]
+fn an_import_keeps_quoted_signs_and_warns_of_dependencies_that_cannot_be_met() {
+    let world = World::new();
+    world.write(
+        "cards.yaml",
+        "---\n- {id: !!str a, spec: 'Mend #12', acceptance_criteria: ['! false'], depends_on: [b]} # 1st
+- {id: b, spec: x, depends_on: [a]}\n- id: c # a comment\n  spec: x\n  depends_on: [nowhere]\n",
+    );
+    let ran = world.bop(&["import", "cards.yaml"]);
+    assert_has(&ran.stderr, &["a: dependency cycle", "c: it depends on \"nowhere\""]);
+    ran.ok();
+    assert_eq!(world.meta("a")["acceptance_criteria"], json!(["! false"]));
+    assert_eq!(world.read(world.dir_of("a").join("spec.md")), "Mend #12\n");
 }

@@ -375,7 +375,7 @@ fn cards_that_cannot_be_read_written_or_started_stop_no_other() {
     world.write(".cards/pending/stuck.jobcard/logs", "not a folder");
     world.card("after", json!({"depends_on": ["logless"]}));
     world.ok(&["run"]);
-    assert_eq!(world.landed(), ["torn", "logless", "after"]);
+    assert_eq!(world.landed(), ["logless", "after"]);
     assert_has(
         &world.ok(&["status"]),
         &["trailing characters", "not a valid branch name", "stuck.jobcard/logs"],

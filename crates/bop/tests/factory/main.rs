@@ -15,6 +15,7 @@ mod land;
 mod layers;
 mod links;
 mod maintain;
+mod mishaps;
 mod processes;
 mod promises;
 mod providers;

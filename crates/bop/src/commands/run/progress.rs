@@ -69,7 +69,7 @@ impl Progress {
     pub fn line(&self, job: &str, style: Style, text: &str) -> Result<()> {
         let name = format!("{job:<0$}", self.name_width);
         let line = ui::columns("", &[vec![(DIM, ui::clock()), (BOLD, name), (style, text.to_owned())]]);
-        if self.json { Ok(()) } else { self.footer.suspend(|| ui::say(line)) }
+        if self.json { Ok(()) } else { ui::unless_closed(self.footer.suspend(|| ui::say(line))) }
     }
 
     pub fn update(&mut self, index: &Index) -> Result<()> {
@@ -159,18 +159,27 @@ impl Progress {
         self.read_journal()?;
         self.footer.finish_and_clear();
         let rows = overview::rows(index, overview::live_jobs(index))?;
+        let has_failed = rows.iter().any(|row| self.has_failed(row));
+        ui::unless_closed(self.report(&rows, interrupted))?;
+        Ok(if interrupted { EXIT_INTERRUPTED } else { u8::from(has_failed) }.into())
+    }
+
+    /// As against one that had failed before this run.
+    fn has_failed(&self, row: &Row) -> bool {
+        row.state == State::Failed && self.failed.contains(&row.job)
+    }
+
+    fn report(&self, rows: &[Row], interrupted: bool) -> Result<()> {
         let select =
             |wanted: &dyn Fn(&Row) -> bool| rows.iter().filter(|row| wanted(row)).collect::<Vec<_>>();
-        let failed = select(&|row| row.state == State::Failed && self.failed.contains(&row.job));
-        let needs_user =
-            select(&|row| row.needs_user && !(row.state == State::Failed && self.failed.contains(&row.job)));
+        let failed = select(&|row| self.has_failed(row));
+        let needs_user = select(&|row| row.needs_user && !self.has_failed(row));
         let running = select(&|row| !row.needs_user && row.state == State::Running);
         let waiting = select(&|row| !row.needs_user && row.state != State::Running);
         let usage = Usage::of(self.runs.values());
-        let code = if interrupted { EXIT_INTERRUPTED } else { u8::from(!failed.is_empty()) };
         if self.json {
             let report = json!({ "landed": self.landed, "failed": failed, "needs_user": needs_user, "running": running, "waiting": waiting, "usage": usage });
-            return ui::json(&report).map(|()| code.into());
+            return ui::json(&report);
         }
 
         print::landings("Landed", &self.landed, usize::MAX).map_or(Ok(()), ui::say)?;
@@ -203,8 +212,7 @@ impl Progress {
                 "\n{landed} landed, {failed} failed, {} waiting, in {took}.{spent}",
                 needs_user.len() + waiting.len()
             ),
-        })?;
-        Ok(code.into())
+        })
     }
 }
 

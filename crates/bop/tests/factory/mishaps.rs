@@ -1,0 +1,149 @@
+//! What people do to a repository in a week of use, while it has a board.
+
+use serde_json::json;
+
+use crate::world::{BOP, World, assert_has, send};
+
+#[test]
+fn on_a_branch_without_the_boards_files_git_leaves_the_cards_alone_and_none_is_dealt() {
+    let world = World::empty("my [repo]");
+    world.git(&["init", "-q", "-b", "main"]);
+    world.commit("README.md", "# Demo\n");
+    world.git(&["branch", "old"]);
+    (0..2).for_each(|_| _ = world.ok(&["init"]));
+    assert_eq!(world.read(".git/info/exclude").matches("bop's cards").count(), 1);
+    world.ok(&["new", "implement", "a", "--spec", "Do it"]);
+    world.sh("git add -A; git commit -qm board; git switch -q old; git clean -qfd; git add -A");
+    assert_eq!(world.git(&["status", "--porcelain"]), "");
+    assert_has(&world.fails(&["new", "implement", "b", "--spec", "Do it"]), &["config.toml has vanished"]);
+    world.git(&["switch", "-q", "main"]);
+    assert_has(
+        &world.git(&["ls-files"]),
+        &[".cards/config.toml", ".cards/templates/implement.jobcard/meta.json"],
+    );
+    world.expect("a", "pending");
+}
+
+#[test]
+fn a_repository_that_is_moved_during_a_run_keeps_its_work_and_the_old_services_go() {
+    let mut world = World::new();
+    world.agent("[ ! -e first ] || { touch second; exit; }; touch first $SHARED/working; await never");
+    world.card("a", json!({}));
+    let dispatcher = world.start(&["dispatcher"]);
+    world.wait_for_signal("working");
+    let before = world.repo.clone();
+    world.repo.set_file_name("moved");
+    bop_core::disk::rename_new(&before, &world.repo).unwrap();
+    assert_has(&dispatcher.finish().stderr, &["has been moved or deleted"]);
+    world.ok(&["run"]);
+    assert_eq!(world.git(&["ls-files"]), "README.md\nfirst\nsecond");
+    assert!(!before.exists());
+}
+
+#[test]
+fn a_copy_of_a_repository_leaves_the_originals_unsaved_work_alone() {
+    let world = World::new();
+    world.agent("[ ! -e first ] || { touch second; exit; }; touch first $SHARED/working; await never");
+    world.card("a", json!({}));
+    let dispatcher = world.start(&["dispatcher"]);
+    world.wait_for_signal("working");
+    drop(dispatcher);
+    send(world.runner("a"), rustix::process::Signal::KILL);
+    world.sh(&format!("cp -R . ../copy; cd ../copy; rm -r .cards/running/*; {BOP} dispatcher --drain"));
+    world.ok(&["run"]);
+    assert_eq!(world.git(&["ls-files"]), "README.md\nfirst\nsecond");
+}
+
+#[test]
+fn a_service_takes_its_lock_again_when_that_is_cleaned_away() {
+    let world = World::new();
+    let dispatcher = world.start(&["dispatcher"]);
+    let is_known = || world.json(&["status"])["services"]["dispatcher"] == dispatcher.pid();
+    world.wait("the dispatcher", is_known);
+    world.sh("mv .cards/.locks ../locks");
+    world.wait("the dispatcher to be known again", is_known);
+    assert_has(&world.fails(&["dispatcher", "--once"]), &[&dispatcher.pid().to_string()]);
+}
+
+#[test]
+fn cards_wait_while_the_target_is_missing() {
+    let world = World::new();
+    let dispatcher = world.start(&["dispatcher"]);
+    world.card("a", json!({}));
+    world.wait_for("a", "done");
+    world.git(&["branch", "-m", "main", "trunk"]);
+    world.card("b", json!({}));
+    world.wait("the reason", || dispatcher.printed().contains("\"main\" does not exist"));
+    assert!(world.is("b", "pending") && world.meta("b")["runs"].is_null());
+    world.git(&["branch", "-m", "trunk", "main"]);
+    world.wait_for("b", "done");
+}
+
+#[test]
+fn a_deleted_branch_is_not_taken_for_an_empty_one_and_can_be_brought_back() {
+    let world = World::new();
+    world.card("a", json!({"decision_required": true}));
+    world.ok(&["run"]);
+    let restore = format!("git branch job/a {}", world.git(&["rev-parse", "job/a"]));
+    world.git(&["branch", "-D", "job/a"]);
+    ["diff", "approve"].iter().for_each(|command| assert_has(&world.fails(&[command, "a"]), &[&restore]));
+    world.sh(&restore);
+    world.ok(&["approve", "a"]);
+    world.ok(&["run"]);
+    assert_eq!(world.landed(), ["a"]);
+}
+
+#[test]
+fn a_review_of_a_mistyped_branch_fails_and_a_full_ref_is_no_branch() {
+    let world = World::new();
+    world.card("review", json!({"stage_chain": ["qa"], "worktree_branch": "faet"}));
+    world.card("full", json!({"worktree_branch": "refs/heads/main"}));
+    world.fails(&["run"]);
+    assert_has(&world.reason("review"), &["there is no branch faet"]);
+    assert_has(&world.reason("full"), &["not a valid branch name"]);
+    assert_eq!(world.lines("runs"), [""; 0]);
+}
+
+#[test]
+fn a_misplaced_card_and_a_mistaken_board_are_named() {
+    let world = World::new();
+    world.sh("cd .cards; mkdir -p a.jobcard pendng/b.jobcard");
+    for command in ["status", "run"] {
+        let warnings = world.bop(&[command]).stderr;
+        assert_has(&warnings, &[".cards/a.jobcard is in no state's folder", "pendng/b.jobcard is in no"]);
+    }
+    assert_has(&world.fails(&["--cards-dir", ".", "status"]), &["is no board", "./.cards"]);
+}
+
+#[test]
+fn a_run_whose_output_nobody_reads_goes_on_and_still_says_whether_a_job_failed() {
+    let world = World::new();
+    world.implementer("await go; [ $BOP_JOB_ID = good ] && touch good");
+    ["good", "bad"].iter().for_each(|id| world.card(id, json!({})));
+    let script = format!(
+        "{{ {BOP} run || echo $? > $SHARED/status; }} | {{ read -r _; exec 0<&-; touch $SHARED/go; }}"
+    );
+    world.sh(&script);
+    assert_eq!((world.landed(), world.lines("status")), (vec!["good".to_owned()], vec!["1".to_owned()]));
+}
+
+#[test]
+fn a_held_or_failed_job_can_be_sent_back_with_what_to_put_right() {
+    let world = World::new();
+    world.implementer(
+        r#"! grep -q 'Give up' "$PROMPT" && { grep '^Use tabs' "$PROMPT" || echo spaces; } > style"#,
+    );
+    world.card("a", json!({"stage_chain": ["implement", "qa"], "decision_required": true}));
+    assert_has(&world.fails(&["retry", "a", "--rework", "Too soon"]), &["a is pending"]);
+    world.ok(&["run"]);
+    world.ok(&["retry", "a", "--rework", "Give up"]);
+    world.fails(&["run"]);
+    assert_has(&world.ok(&["retry", "a", "--rework", "Use tabs."]), &["pending, for its implement stage"]);
+    world.ok(&["run"]);
+    assert_has(&world.reason("a"), &["needs approval"]);
+    world.ok(&["approve", "a"]);
+    world.ok(&["run"]);
+    assert_eq!(world.read("style"), "Use tabs.\n");
+    assert_eq!(world.lines("runs"), ["a", "a-qa", "a-implement", "a-implement-2", "a-qa-2"]);
+    assert_eq!(world.json(&["status"])["counts"]["merged"], 5);
+}
