@@ -108,7 +108,7 @@ impl Dispatcher {
 
     pub fn tick(&mut self, shift: &mut Shift) -> Result<Next> {
         if self.patrol.last.is_none() {
-            self.start_up(shift)?;
+            Self::start_up(shift)?;
         }
         let ended = self.collect_runners(shift)?;
         if ended || self.patrol.last.is_none_or(|last| last.elapsed() >= PATROL) {
@@ -143,7 +143,7 @@ impl Dispatcher {
         }
     }
 
-    fn start_up(&mut self, shift: &mut Shift) -> Result<()> {
+    fn start_up(shift: &Shift) -> Result<()> {
         let factory = &shift.factory;
         Rests::user_is_back(&factory.board)?;
         factory

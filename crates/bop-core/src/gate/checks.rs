@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 
 use crate::board::card::Card;
+use crate::board::job::Sequel;
 use crate::disk::{self, KIB};
 use crate::factory::Factory;
 use crate::format::meta::Outcome;
@@ -16,6 +17,9 @@ use crate::{format, process};
 /// How much of the end of a command's output is kept on each card.
 const KEPT_ON_FAILURE: u64 = 64 * KIB;
 const KEPT_ON_SUCCESS: u64 = 4 * KIB;
+
+/// How much of the end of a failed check's output its agent is shown.
+const FINDINGS_BYTES: u64 = 8 * KIB;
 
 #[derive(Clone, Debug)]
 pub struct Failure {
@@ -30,6 +34,13 @@ pub struct Failure {
 impl Failure {
     pub fn reason(&self) -> String {
         format!("`{}` {}", self.command, self.how)
+    }
+
+    pub fn rejection(&self, target: &str) -> Sequel {
+        let output = end_of(&self.output, FINDINGS_BYTES).trim_end();
+        let findings =
+            format!("That was with {target} merged in. Its output ended:\n\n`````\n{output}\n`````");
+        Sequel::Reject { reason: format!("the check {}", self.reason()), findings }
     }
 }
 
@@ -94,15 +105,18 @@ pub fn run(
     }
     for card in cards.iter().filter(|card| card.dir.is_dir()) {
         // In a batch, each card's own checks would make the log grow with the square of its size.
-        let from =
-            transcript.floor_char_boundary(transcript.len().saturating_sub(2 * KEPT_ON_FAILURE as usize));
+        let kept = end_of(&transcript, 2 * KEPT_ON_FAILURE);
         let append = || -> Result<()> {
             fs_err::create_dir_all(card.logs())?;
-            Ok(disk::append_to(&card.logs().join("gate.log"))?.write_all(&transcript.as_bytes()[from..])?)
+            Ok(disk::append_to(&card.logs().join("gate.log"))?.write_all(kept.as_bytes())?)
         };
         if let Err(error) = append() {
             log.warn(&format!("{}: the gate's output is not kept: {error:#}", card.id));
         }
     }
     Ok(checked)
+}
+
+fn end_of(text: &str, bytes: u64) -> &str {
+    &text[text.floor_char_boundary(text.len().saturating_sub(bytes as usize))..]
 }

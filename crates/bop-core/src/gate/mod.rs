@@ -3,17 +3,18 @@
 pub mod by_hand;
 mod candidate;
 mod checks;
+mod holds;
 mod land;
 mod round;
 mod search;
 mod stack;
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 pub use self::candidate::awaits_approval;
+use self::holds::{Holds, Retry, Tips, tips};
 pub(crate) use self::land::lock_landing;
 use self::round::Round;
 use self::stack::Built;
@@ -28,14 +29,8 @@ use crate::format::config::Config;
 use crate::format::meta::{Run, StageStatus};
 use crate::format::names;
 use crate::process;
-use crate::repo::git::{Git, Oid};
 use crate::shift::{Mode, Next, Shift};
 
-/// How often the things that hold a job up are looked at, where no event tells of them.
-const POLL: Duration = Duration::from_secs(2);
-/// Trying a red target again costs a run of the checks, so the wait doubles between these.
-const FIRST_BACKOFF: Duration = Duration::from_secs(15);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 /// While agents are at work, rounds begin no closer together than this, as each has a cost of its own.
 const GATHER: Duration = Duration::from_millis(700);
 const UPSTREAM_POLL: Duration = Duration::from_secs(30);
@@ -75,36 +70,10 @@ pub(crate) fn has_work(index: &Index) -> Result<bool> {
             .any(|card| card.meta.hold_reason.is_none() && trouble::of(&index.board, card).is_none()))
 }
 
-/// When a held job is looked at again, apart from when its card or the settings change.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Retry {
-    OnEdit,
-    /// Looking costs little.
-    Soon,
-    /// When the target or its upstream moves, or after a growing wait.
-    Later,
-}
-
-struct Hold {
-    retry: Retry,
-    /// The card's `meta.json` with the hold in it.
-    text: String,
-    tips: Tips,
-    due: Instant,
-    backoff: Duration,
-}
-
-type Tips = (Option<Oid>, Option<Oid>);
-
-fn tips(factory: &Factory, git: &Git) -> Result<Tips> {
-    let upstream = factory.repo.upstream.as_ref().map(|upstream| git.lookup(upstream)).transpose()?;
-    Ok((git.branch(&factory.repo.target)?, upstream.flatten()))
-}
-
 #[derive(Default)]
 pub(crate) struct Gate {
     only: Option<String>,
-    holds: HashMap<String, Hold>,
+    holds: Holds,
     /// The settings under which the holds were decided.
     config: Config,
     built: Built,
@@ -135,57 +104,64 @@ impl Gate {
             shift.watch.rescan()?;
         }
         if self.config != shift.factory.settings.config {
-            (self.config, self.holds, self.built, self.followed) =
-                (shift.factory.settings.config.clone(), HashMap::new(), Built::new(), None);
+            self.config = shift.factory.settings.config.clone();
+            self.holds = Holds::default();
+            self.built.clear();
+            self.followed = None;
         }
+        let wanted =
+            last_cards(&shift.watch.index).filter(|card| self.only.as_ref().is_none_or(|id| *id == card.id));
         let (mut due, unfinished): (Vec<_>, Vec<_>) =
-            self.due_cards(shift)?.into_iter().partition(is_finished);
-        for card in &unfinished {
-            // Another worker's card, or one whose sequel a crash cut short.
-            let decided = card.meta.next.is_some() || card.meta.failure_reason.is_some();
-            let sequel = (!decided).then(|| {
-                job::rejection_by_review(card).map(|rejection| rejection.unwrap_or(Sequel::Advance))
-            });
-            if let Err(error) =
-                sequel.transpose().and_then(|sequel| self.conclude(shift, card, sequel.as_ref(), None))
-            {
-                self.hold(
-                    shift,
-                    card,
-                    format!("{error:#}"),
-                    Retry::Later,
-                    tips(&shift.factory, &shift.factory.repo.git())?,
-                )?;
-            }
-        }
+            self.holds.due(&shift.factory, wanted)?.into_iter().partition(is_finished);
+        unfinished.iter().try_for_each(|card| self.send_on(shift, card))?;
         if shift.mode == Mode::Once {
             due.truncate(usize::from(!self.moved_any));
         }
+        match (due.is_empty(), unfinished.is_empty()) {
+            (false, _) => self.play_round(shift, due),
+            (true, false) => Ok(Next::Wait(Some(Duration::ZERO))),
+            (true, true) => self.rest(shift),
+        }
+    }
+
+    /// Does what follows a card that another worker has finished, or whose sequel a crash cut short.
+    fn send_on(&mut self, shift: &mut Shift, card: &Card) -> Result<()> {
+        let mut attempt = || {
+            let is_decided = card.meta.next.is_some() || card.meta.failure_reason.is_some();
+            let sequel =
+                if is_decided { None } else { job::rejection_by_review(card)?.or(Some(Sequel::Advance)) };
+            self.conclude(shift, card, sequel.as_ref(), None)
+        };
+        attempt().or_else(|error| {
+            let tips = tips(&shift.factory, &shift.factory.repo.git())?;
+            self.holds.add(shift, card, format!("{error:#}"), Retry::Later, tips)
+        })
+    }
+
+    fn play_round(&mut self, shift: &mut Shift, cards: Vec<Card>) -> Result<Next> {
         let gathering = self.began.and_then(|began| GATHER.checked_sub(began.elapsed()));
-        if !due.is_empty()
-            && gathering.is_some()
+        if gathering.is_some()
             && shift.mode != Mode::Once
             && shift.watch.index.cards(State::Running).len() > 0
         {
             return Ok(Next::Wait(gathering));
         }
-        if !due.is_empty() {
-            self.began = Some(Instant::now());
-            if self.busy.is_none() {
-                self.busy = shift.factory.board.lock_state(BUSY)?;
-            }
-            shift.freshen()?;
-            let dirs: Vec<_> = due.iter().map(|card| card.dir.clone()).collect();
-            let played = Round::new(self, shift, due).and_then(|mut round| round.play());
-            dirs.iter().for_each(|dir| shift.watch.index.refresh(dir));
-            if !self.restarted {
-                self.built.clear();
-            }
-            return played.map(|()| Next::Wait(Some(Duration::ZERO)));
+        self.began = Some(Instant::now());
+        if self.busy.is_none() {
+            self.busy = shift.factory.board.lock_state(BUSY)?;
         }
-        if !unfinished.is_empty() {
-            return Ok(Next::Wait(Some(Duration::ZERO)));
+        shift.freshen()?;
+        let dirs: Vec<_> = cards.iter().map(|card| card.dir.clone()).collect();
+        let played = Round::new(self, shift, cards).and_then(|mut round| round.play());
+        dirs.iter().for_each(|dir| shift.watch.index.refresh(dir));
+        if !self.restarted {
+            self.built.clear();
         }
+        played.map(|()| Next::Wait(Some(Duration::ZERO)))
+    }
+
+    /// With no job to see to.
+    fn rest(&mut self, shift: &mut Shift) -> Result<Next> {
         self.busy = None;
         let upstream = self.follow_upstream(shift)?;
         if shift.mode == Mode::Once {
@@ -194,32 +170,10 @@ impl Gate {
             }
             return Ok(Next::Exit);
         }
-        let index = &shift.watch.index;
-        self.holds.retain(|id, _| index.with_id(id).any(|card| card.state == State::Done));
-        let waiting =
-            index.cards(State::Done).filter(|card| card.problem.is_some() || card.meta.hold_reason.is_some());
+        let done = shift.watch.index.cards(State::Done);
+        let waiting = done.filter(|card| card.problem.is_some() || card.meta.hold_reason.is_some());
         shift.watch.watch_inside(waiting.map(|card| card.dir.clone()).collect())?;
-        let polling = self.holds.values().any(|hold| hold.retry != Retry::OnEdit);
-        Ok(Next::Idle(polling.then_some(POLL).or(upstream)))
-    }
-
-    fn due_cards(&self, shift: &Shift) -> Result<Vec<Card>> {
-        let waits_on_target = self.holds.values().any(|hold| hold.retry == Retry::Later);
-        let tips = waits_on_target
-            .then(|| {
-                shift.factory.repo.refresh().and_then(|()| tips(&shift.factory, &shift.factory.repo.git()))
-            })
-            .transpose()?;
-        let is_due = |card: &&Card| match self.holds.get(&card.id).filter(|hold| hold.text == card.text) {
-            None => true,
-            Some(Hold { retry: Retry::OnEdit, .. }) => false,
-            Some(hold) => {
-                hold.due <= Instant::now()
-                    || (hold.retry == Retry::Later && tips.as_ref() != Some(&hold.tips))
-            }
-        };
-        let is_wanted = |card: &&Card| self.only.as_ref().is_none_or(|id| *id == card.id);
-        Ok(last_cards(&shift.watch.index).filter(is_wanted).filter(is_due).cloned().collect())
+        Ok(Next::Idle(self.holds.next_look(&shift.watch.index).or(upstream)))
     }
 
     /// Keeps the upstream merged in while no job comes. Returns when to look again.
@@ -237,56 +191,6 @@ impl Gate {
             }
         }
         Ok(Some(UPSTREAM_POLL))
-    }
-
-    /// Leaves a job in `done/` with a reason. The user hears of each reason once, however many jobs it holds.
-    fn hold(
-        &mut self,
-        shift: &mut Shift,
-        seen: &Card,
-        reason: String,
-        retry: Retry,
-        tips: Tips,
-    ) -> Result<()> {
-        let board = &shift.factory.board;
-        let known = shift
-            .watch
-            .index
-            .cards(State::Done)
-            .any(|other| other.meta.hold_reason.as_ref() == Some(&reason))
-            || trouble::of(board, seen).is_some();
-        let write = || -> Result<Option<Card>> {
-            let Some(mut card) = seen.lock_unchanged(board)? else {
-                return Ok(None);
-            };
-            card.update(|meta| meta.hold_reason = Some(reason.clone()))?;
-            Ok(Some(card.clone()))
-        };
-        let card = match write() {
-            Ok(None) => return Ok(()),
-            Ok(Some(card)) => trouble::clear(board, &card.id).map(|()| card)?,
-            Err(error) => {
-                trouble::note(board, seen, &format!("{reason}; {error:#}")).map(|()| seen.clone())?
-            }
-        };
-        if seen.meta.hold_reason.as_ref() != Some(&reason) || !self.holds.contains_key(&card.id) {
-            shift.log.info(&format!("{}: waits: {reason}", card.job()));
-        }
-        if !known {
-            shift.factory.record(Event::NeedsUser { id: Some(card.job().to_owned()), reason })?;
-        }
-        let last = self.holds.get(&card.id).filter(|hold| hold.retry == Retry::Later);
-        let backoff = if retry == Retry::Later {
-            last.map_or(FIRST_BACKOFF, |hold| LONGEST_BACKOFF.min(2 * hold.backoff))
-        } else {
-            POLL
-        };
-        self.holds.insert(
-            card.id.clone(),
-            Hold { retry, text: card.text.clone(), tips, due: Instant::now() + backoff, backoff },
-        );
-        shift.watch.index.refresh(&card.dir);
-        Ok(())
     }
 
     /// Sends a job on to another card or to `failed/`: by `sequel`, or as its card already says.

@@ -1,29 +1,27 @@
 //! One round of the gate: the waiting jobs are stacked on the target, tested, and landed or turned away.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use super::candidate::Candidate;
 use super::checks::{self, Checked, Failure};
+use super::holds::{self, Retry, Tips};
 use super::land::{self, Landed, Landing};
 use super::search::{self, Culprit, Odds, Trial};
 use super::stack::{Instead, Layer, Stack};
-use super::{Gate, Retry, Tips, finished_jobs};
+use super::{Gate, finished_jobs};
 use crate::board::State;
 use crate::board::card::Card;
 use crate::board::job::Sequel;
-use crate::disk::KIB;
 use crate::dispatch;
 use crate::format::meta::{Outcome, Run};
 use crate::format::{self, some_of};
 use crate::repo::checkout::{Advance, Survey};
 use crate::repo::git::{Git, Oid};
 use crate::shift::{Mode, Shift};
-
-/// How much of the end of a failed check's output its agent is shown.
-const FINDINGS_BYTES: usize = 8 * KIB as usize;
 
 /// It ends the reason of each job that a red target holds, by which a later gate knows them too.
 const NOT_TO_BLAME: &str = "so no job is to blame; it is tried again later";
@@ -37,7 +35,7 @@ pub struct Round<'a, 'b> {
     git: Git,
     jobs: Vec<Candidate>,
     /// Jobs that have left this round.
-    gone: Vec<bool>,
+    gone: HashSet<usize>,
     landed: HashSet<usize>,
     survey: Survey,
     /// Commits that have failed.
@@ -61,13 +59,13 @@ impl<'a, 'b> Round<'a, 'b> {
             .into_iter()
             .map(|card| Candidate::new(&shift.watch.index, &git, card))
             .collect::<Result<Vec<_>>>()?;
-        let (gone, survey) = (vec![false; jobs.len()], Survey::take(repo)?);
+        let survey = Survey::take(repo)?;
         Ok(Self {
             gate,
             shift,
             git,
             jobs,
-            gone,
+            gone: HashSet::new(),
             landed: HashSet::new(),
             survey,
             failures: HashMap::new(),
@@ -138,15 +136,7 @@ impl<'a, 'b> Round<'a, 'b> {
                     Trial::Failed { failure: (again, _), .. } => failure = again,
                 }
             }
-            let output = &failure.output
-                [failure.output.floor_char_boundary(failure.output.len().saturating_sub(FINDINGS_BYTES))..];
-            let reason = format!("the check {}", failure.reason());
-            let findings = format!(
-                "That was with {} merged in. Its output ended:\n\n`````\n{}\n`````",
-                self.shift.factory.repo.target,
-                output.trim_end()
-            );
-            self.turn_away(job, &Sequel::Reject { reason, findings })?;
+            self.turn_away(job, &failure.rejection(&self.shift.factory.repo.target))?;
         }
         Ok(())
     }
@@ -166,7 +156,7 @@ impl<'a, 'b> Round<'a, 'b> {
     }
 
     fn empty_stack(&mut self) -> Result<Stack> {
-        self.tips = super::tips(&self.shift.factory, &self.git)?;
+        self.tips = holds::tips(&self.shift.factory, &self.git)?;
         Stack::on_target(&self.shift.factory.repo, &self.git)
     }
 
@@ -181,7 +171,7 @@ impl<'a, 'b> Round<'a, 'b> {
             stack => stack?,
         };
         for &job in jobs {
-            if !self.gone[job]
+            if !self.gone.contains(&job)
                 && let Err(error) = self.admit(job, &mut stack)
             {
                 self.hold(job, format!("{error:#}"), Retry::Later)?;
@@ -227,7 +217,7 @@ impl<'a, 'b> Round<'a, 'b> {
             Instead::Deliver(commit) => self.deliver(job, commit)?,
             Instead::Defer => {}
         }
-        self.gone[job] = true;
+        self.gone.insert(job);
         Ok(())
     }
 
@@ -282,7 +272,7 @@ impl<'a, 'b> Round<'a, 'b> {
         self.trials += 1;
         let mut changed = true;
         checks::run(factory, *log, &self.git, commit, &cards, || {
-            changed |= watch.wait(Some(std::time::Duration::ZERO))?;
+            changed |= watch.wait(Some(Duration::ZERO))?;
             // When the last agent is done, what it finished would wait out this run and then need another.
             // Starting over with everything ends sooner.
             if may_restart && std::mem::take(&mut changed) && watch.index.cards(State::Running).len() == 0 {
@@ -326,9 +316,11 @@ impl<'a, 'b> Round<'a, 'b> {
         let landing = Landing { old: stack.old.clone(), new: stack.top.clone(), jobs };
         match landing.carry_out(factory, &self.git, &changes, self.shift.log)? {
             Advance::Done => {
-                stack.layers.iter().for_each(|Layer { job, .. }| self.gone[*job] = true);
+                self.gone.extend(stack.jobs());
                 self.landed.extend(stack.jobs());
-                (self.passes, self.gate.moved_any, self.gate.restarted) = (self.passes + 1, true, false);
+                self.passes += 1;
+                self.gate.moved_any = true;
+                self.gate.restarted = false;
                 Ok(Trial::Cleared)
             }
             Advance::TargetMoved => Ok(Trial::Abandoned),
@@ -347,7 +339,7 @@ impl<'a, 'b> Round<'a, 'b> {
 
     fn hold_all(&mut self, jobs: &[usize], reason: &str) -> Result<Trial<Failed>> {
         for &job in jobs {
-            if !self.gone[job] {
+            if !self.gone.contains(&job) {
                 self.hold(job, reason.to_owned(), Retry::Later)?;
             }
         }
@@ -355,12 +347,12 @@ impl<'a, 'b> Round<'a, 'b> {
     }
 
     fn hold(&mut self, job: usize, reason: String, retry: Retry) -> Result<()> {
-        self.gone[job] = true;
-        self.gate.hold(self.shift, &self.jobs[job].card, reason, retry, self.tips.clone())
+        self.gone.insert(job);
+        self.gate.holds.add(self.shift, &self.jobs[job].card, reason, retry, self.tips.clone())
     }
 
     fn turn_away(&mut self, job: usize, sequel: &Sequel) -> Result<()> {
-        self.gone[job] = true;
+        self.gone.insert(job);
         if self.is_unchanged(job)? {
             let turn = Run { reason: sequel.reason().map(String::from), ..self.turn(job, Outcome::Failed) };
             if let Err(error) = self.gate.conclude(self.shift, &self.jobs[job].card, Some(sequel), Some(turn))

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail, ensure};
 
-use super::Retry;
 use super::candidate::{Candidate, Merged, awaits_approval};
 use super::checks::Failure;
+use super::holds::Retry;
 use crate::board::job::{self, Sequel};
 use crate::disk::Flock;
 use crate::factory::Factory;

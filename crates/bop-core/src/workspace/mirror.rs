@@ -3,26 +3,20 @@
 //! The `.git` in the checkout is the agent's: it is written afresh for each run, and afterwards bop takes
 //! only commits from it. So nothing that an agent puts in its config or hooks is ever acted on.
 
-use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
 use super::sweep::{self, Sweep};
-use super::{Contents, changed_at};
-use crate::disk::{self, MIB};
+use crate::disk::{self};
 use crate::repo::Repo;
-use crate::repo::git::{self, Git, Oid};
-
-/// git tries each pathspec on each file, so with more than this it is quicker to give it none.
-const MAX_PATHSPECS: usize = 32;
+use crate::repo::git::{self, Git};
 
 pub struct Mirror {
     pub git: Git,
-    tree: PathBuf,
-    index: PathBuf,
+    pub tree: PathBuf,
+    pub index: PathBuf,
     /// The agent's git settings, in the syntax of a config file.
     settings: String,
 }
@@ -34,15 +28,6 @@ pub struct Seed<'a> {
     pub branches: Vec<(&'a str, &'a str)>,
     /// Lines of `packed-refs`.
     pub tags: Vec<u8>,
-}
-
-/// A checkout as a run left it.
-pub struct Snapshot {
-    pub commit: Oid,
-    /// The agent's other branches and its stashes.
-    pub others: BTreeSet<Oid>,
-    /// Why some of the agent's own commits are left out, if they are.
-    pub trouble: Option<String>,
 }
 
 impl Mirror {
@@ -66,28 +51,7 @@ impl Mirror {
             .with_index(index)
             .with_settings(whole_and_exact)
             .with_settings(repo.identity());
-        // The keys are hidden, and only what lands is signed. Maintenance would outlive the run.
-        let own = [
-            ("commit.gpgsign", "false"),
-            ("tag.gpgsign", "false"),
-            ("gc.auto", "0"),
-            ("maintenance.auto", "false"),
-            ("core.fsmonitor", "false"),
-        ];
-        let mut settings = String::new();
-        for (key, value) in
-            repo.shared_settings.iter().map(|(key, value)| (key.as_str(), value.as_str())).chain(own)
-        {
-            let quoted = |text: &str| {
-                format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
-            };
-            let (section, name) = key.rsplit_once('.').unwrap_or_default();
-            let section = section
-                .split_once('.')
-                .map_or(section.to_owned(), |(section, sub)| format!("{section} {}", quoted(sub)));
-            writeln!(settings, "[{section}]\n\t{name} = {}", quoted(value)).expect("a string takes any text");
-        }
-        Self { git, tree: tree.to_owned(), index: index.to_owned(), settings }
+        Self { git, tree: tree.to_owned(), index: index.to_owned(), settings: agents_settings(repo) }
     }
 
     /// Leaves the files of `commit`, and what `keep` matches if git ignores it or `kept` names it.
@@ -179,42 +143,8 @@ impl Mirror {
         Ok(())
     }
 
-    fn has_git_dir(&self) -> bool {
+    pub fn has_git_dir(&self) -> bool {
         self.tree.join(".git").symlink_metadata().is_ok_and(|it| it.is_dir())
-    }
-
-    /// What differs from the commit that was checked out, and is not ignored.
-    pub fn changed_files(&self, kept: &[String]) -> Result<Vec<PathBuf>> {
-        changed_files(&self.git, kept, &[])
-    }
-
-    /// The agent's `HEAD`, and its other branches and stashes, with their objects copied to the repository. Those
-    /// that are damaged are left out, and `trouble` says why.
-    fn import_commits(
-        &self,
-        known: &[&str],
-        trouble: &mut Option<String>,
-    ) -> Result<(Option<Oid>, BTreeSet<Oid>)> {
-        if !self.has_git_dir() {
-            return Ok(Default::default());
-        }
-        let (dir, ours) = (self.tree.join(".git"), self.git.objects()?);
-        sweep::keep_plain_files(&dir)?;
-        // What it borrows is here already, and the file could lead anywhere.
-        disk::remove(&dir.join("objects/info/alternates"))?;
-        let theirs = ours.beside(&dir)?;
-        let mut note = |error: anyhow::Error| *trouble = Some(format!("{error:#}"));
-        // Before a branch's first commit there is no `HEAD`.
-        let head = theirs.follow("HEAD").map_err(&mut note).unwrap_or_default();
-        // Only its log has all of the stash. Each line starts with the old commit and the new.
-        let stashes = disk::read_tail(&dir.join("logs/refs/stash"), 0, MIB)?.unwrap_or_default();
-        let stashes = stashes.lines().filter_map(|line| line.split(' ').nth(1)).map(String::from);
-        let branches = theirs.branches("").map_err(&mut note).unwrap_or_default();
-        let mut tips = BTreeSet::from_iter(branches.into_values().chain(stashes).chain(head.clone()));
-        tips.retain(|tip| {
-            !known.contains(&tip.as_str()) && ours.import(&theirs, tip, known).map_err(&mut note).is_ok()
-        });
-        Ok((head.filter(|head| tips.contains(head) || known.contains(&head.as_str())), tips))
     }
 
     /// Lets the agent's git read the repository's objects.
@@ -224,193 +154,29 @@ impl Mirror {
         ensure!(self.has_git_dir(), "the workspace has no repository");
         Ok(fs_err::write(file, objects.as_os_str().as_encoded_bytes())?)
     }
-
-    /// Commits the checkout as it is, on top of whatever the agent committed. `known` starts with the commit
-    /// that was checked out.
-    pub(super) fn snapshot(&self, known: &[&str], contents: &Contents, message: &str) -> Result<Snapshot> {
-        sweep::grant(&self.tree, 0o700)?;
-        // The files are saved even if the agent broke its repository.
-        let mut trouble = None;
-        let imported = self.import_commits(known, &mut trouble);
-        let (head, mut others) =
-            imported.map_err(|error| trouble = Some(format!("{error:#}"))).unwrap_or_default();
-        let head = match head {
-            // A history that starts from nothing could never be merged.
-            Some(head) if known.contains(&&*head) || self.git.are_related(&head, known[0])? => head,
-            _ => known[0].to_owned(),
-        };
-        others.remove(&head);
-        if head != known[0] && contents.included.is_empty() && self.is_all_committed(&head, contents)? {
-            return Ok(Snapshot { commit: head, others, trouble });
-        }
-
-        let git = self.on_copy_of_index(&head, head == known[0])?;
-        let sweep = Sweep::of(&self.tree, &self.index_copy(), &head, &contents.keep)?;
-        let suspects: Vec<_> = sweep.touched.iter().chain(&sweep.new_files).cloned().collect();
-        let only = Some(suspects)
-            .filter(|suspects| sweep.is_complete(&contents.kept) && suspects.len() <= MAX_PATHSPECS);
-        let (nested, mut gone) = self.nested_repositories(&git, sweep)?;
-        let files = match only {
-            Some(only) if only.is_empty() => Vec::new(),
-            only => self.files_to_save(&git, &head, nested, &only.unwrap_or_default(), contents)?,
-        };
-        gone.extend(contents.included.iter().filter(|_| head != known[0]).cloned());
-        Ok(Snapshot { commit: self.commit_files(&git, head, files, gone, message)?, others, trouble })
-    }
-
-    /// As [`Self::snapshot`], without the agent's commits and other repositories. It leaves the checkout alone.
-    pub(super) fn checkpoint(&self, contents: &Contents, message: &str) -> Result<Oid> {
-        let (git, head) = (self.on_copy_of_index(&contents.commit, true)?, &contents.commit);
-        let mut files = self.files_to_save(&git, head, Vec::new(), &[], contents)?;
-        // It would point to a commit that is nowhere else.
-        files.retain(|file| !contents.submodules.iter().any(|submodule| submodule.path == *file));
-        self.commit_files(&git, head.clone(), files, Vec::new(), message)
-    }
-
-    fn index_copy(&self) -> PathBuf {
-        self.index.with_added_extension("saving")
-    }
-
-    /// Saving works on a copy, so that it can be repeated, and so that the next checkout writes afresh all that
-    /// the agent touched. git replaces an index and never writes into one, so a link will do.
-    fn on_copy_of_index(&self, head: &str, is_checked_out: bool) -> Result<Git> {
-        let copy = self.index_copy();
-        disk::remove(&copy)?;
-        disk::remove(&copy.with_added_extension("lock"))?;
-        let linked = disk::if_found(fs_err::hard_link(&self.index, &copy))?.is_some();
-        let git = self.git.clone().with_index(&copy);
-        if !is_checked_out || !linked {
-            git.run(&["read-tree", "--reset", "-i", head])?;
-        }
-        Ok(git)
-    }
-
-    /// What the agent changed since `head`, also in `nested` repositories. Those would be committed as pointers to
-    /// nowhere, but git looks into any folder where it tracks a file. So each is given one that does not exist,
-    /// and that is then listed as deleted.
-    fn files_to_save(
-        &self,
-        git: &Git,
-        head: &str,
-        mut nested: Vec<PathBuf>,
-        only: &[PathBuf],
-        contents: &Contents,
-    ) -> Result<Vec<PathBuf>> {
-        let is_placed = |file: &Path| {
-            contents.placed.get(file).is_some_and(|&at| at == changed_at(&self.tree.join(file)))
-        };
-        let (mut opened, mut files) = (BTreeSet::new(), None);
-        loop {
-            nested.retain(|folder| !folder.ancestors().any(is_placed) && opened.insert(folder.clone()));
-            if let Some(files) = files.filter(|_| nested.is_empty()) {
-                return Ok(files);
-            }
-            let entry = |folder: &PathBuf| {
-                let mut entry = OsString::from(format!("100644 {head}\t"));
-                entry.push(folder.join(".bop-absent"));
-                entry
-            };
-            git.feed_paths(
-                &["update-index", "-z", "--index-info"],
-                &Vec::from_iter(nested.iter().map(entry)),
-            )?;
-            let mut listed = changed_files(git, &contents.kept, only)?;
-            listed.retain(|file| !is_placed(file) && !contents.included.contains(file));
-            // The sweep does not look into a folder that is named like a cache.
-            let is_folder = |file: &&PathBuf| file.as_os_str().as_encoded_bytes().ends_with(b"/");
-            nested = listed.iter().filter(is_folder).cloned().collect();
-            files = Some(listed);
-        }
-    }
-
-    /// `head`, or a commit after it that has `files` as they are now and lacks what is `gone`.
-    fn commit_files(
-        &self,
-        git: &Git,
-        head: Oid,
-        files: Vec<PathBuf>,
-        mut gone: Vec<PathBuf>,
-        message: &str,
-    ) -> Result<Oid> {
-        let mut present = Vec::new();
-        for file in files {
-            let place = self.tree.join(&file);
-            let below_link = file.ancestors().skip(1).any(|above| self.tree.join(above).is_symlink());
-            let kind = if below_link { None } else { disk::if_found(fs_err::symlink_metadata(&place))? };
-            // The only folder that git records is a submodule.
-            if kind.is_some_and(|kind| !kind.is_dir() || place.join(".git").exists()) {
-                sweep::grant(&place, 0o400)?;
-                present.push(file);
-            } else {
-                gone.push(file);
-            }
-        }
-        let mut commit = head;
-        if !present.is_empty() || !gone.is_empty() {
-            git.feed_paths(&["update-index", "--force-remove", "-z", "--stdin"], &gone)?;
-            git.feed_paths(&["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], &present)?;
-            let tree = git.run(&["write-tree"])?;
-            if tree != self.git.tree_of(&commit)? {
-                commit = self.git.commit(&tree, &[&commit], message, false)?;
-            }
-        }
-        Ok(commit)
-    }
-
-    /// Whether the agent's own index shows that the checkout is exactly `head`, which spares two processes.
-    /// It is only read, and by bop itself. An agent that forged it would lose nothing but its own work.
-    fn is_all_committed(&self, head: &str, contents: &Contents) -> Result<bool> {
-        let index = self.tree.join(".git/index");
-        let is_plain = index.symlink_metadata().is_ok_and(|index| index.is_file());
-        let Some(Ok(sweep)) = is_plain.then(|| Sweep::of(&self.tree, &index, head, &contents.keep)) else {
-            return Ok(false);
-        };
-        let is_exact = sweep.touched.is_empty() && sweep.new_files.is_empty() && !sweep.is_racy;
-        Ok(is_exact && sweep.is_complete(&contents.kept) && sweep.tree == Some(self.git.tree_of(head)?))
-    }
-
-    /// The repositories within that are not submodules, and the folders that the agent committed as if they were.
-    /// Also returns the pointers that it dropped from the index, as their folders are gone.
-    fn nested_repositories(&self, git: &Git, sweep: Sweep) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
-        let mut found = sweep.repositories;
-        let entries =
-            if sweep.has_pointers { git.feed(&["ls-files", "-z", "--stage"], &[])? } else { Vec::new() };
-        let mut gone = Vec::new();
-        let pointers = git::fields(&entries).filter(|entry| entry.starts_with(b"160000 "));
-        for pointer in pointers.filter_map(|entry| after(b'\t', entry)) {
-            let place = self.tree.join(&pointer);
-            if !place.is_dir() || fs_err::canonicalize(&place)? != place {
-                gone.push(pointer);
-            } else if !disk::entries(&place)?.is_empty() {
-                found.push(pointer);
-            }
-        }
-        // git lists nothing while a link is in a pointer's way.
-        git.feed_paths(&["update-index", "--force-remove", "-z", "--stdin"], &gone)?;
-        if !found.is_empty() && self.tree.join(".gitmodules").is_file() {
-            let args = ["config", "--file=.gitmodules", "--no-includes", "-z", "--get-regexp", r"\.path$"];
-            // It fails if the file names no submodule.
-            for submodule in
-                git::fields(&git.attempt(&args, &[])?.stdout).filter_map(|entry| after(b'\n', entry))
-            {
-                found.retain(|folder| !folder.starts_with(&submodule));
-            }
-        }
-        Ok((found, gone))
-    }
 }
 
-/// The path that ends an entry of a listing.
-fn after(separator: u8, entry: &[u8]) -> Option<PathBuf> {
-    entry.splitn(2, |&byte| byte == separator).nth(1).map(git::path)
-}
-
-/// `git status` and `git add` would not do: they run git in any nested repository, under settings that the
-/// agent wrote. If `only` is empty, git looks at the whole checkout.
-fn changed_files(git: &Git, kept: &[String], only: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    let mut args =
-        ["ls-files", "-z", "--others", "--modified", "--exclude-standard"].map(PathBuf::from).to_vec();
-    args.extend(kept.iter().map(|pattern| format!("--exclude={pattern}").into()));
-    args.extend([PathBuf::from("--")].into_iter().chain(only.iter().cloned()));
-    git.paths(&args)
+fn agents_settings(repo: &Repo) -> String {
+    // The keys are hidden, and only what lands is signed. Maintenance would outlive the run.
+    let own = [
+        ("commit.gpgsign", "false"),
+        ("tag.gpgsign", "false"),
+        ("gc.auto", "0"),
+        ("maintenance.auto", "false"),
+        ("core.fsmonitor", "false"),
+    ];
+    let mut settings = String::new();
+    for (key, value) in
+        repo.shared_settings.iter().map(|(key, value)| (key.as_str(), value.as_str())).chain(own)
+    {
+        let quoted = |text: &str| {
+            format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+        };
+        let (section, name) = key.rsplit_once('.').unwrap_or_default();
+        let section = section
+            .split_once('.')
+            .map_or(section.to_owned(), |(section, sub)| format!("{section} {}", quoted(sub)));
+        writeln!(settings, "[{section}]\n\t{name} = {}", quoted(value)).expect("a string takes any text");
+    }
+    settings
 }

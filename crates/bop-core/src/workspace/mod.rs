@@ -13,6 +13,7 @@ mod mirror;
 
 mod sandbox;
 mod save;
+mod snapshot;
 mod supervise;
 mod sweep;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::mirror::Snapshot;
+use super::snapshot::Snapshot;
 use super::{Claim, Contents, Destination, Saved, Submodule, Work, Workspace};
 use crate::disk;
 use crate::repo::git::{self, Git, Oid, branch_ref};

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::thread;
 
 use anyhow::Result;
-use bop_core::dispatch::cluster::pod;
+use bop_core::dispatch::cluster::{self, pod};
 use bop_core::shift::{Log, Mode};
 use bop_core::{dispatch, process, serve};
 use clap::builder::RangedU64ValueParser;
@@ -126,6 +126,6 @@ pub struct Pod {
 
 impl Pod {
     pub fn run(self, _: &App) -> Result<()> {
-        self.board_version.map_or_else(pod::answer, |version| pod::work(&machine()?, &version))
+        self.board_version.map_or_else(cluster::answer, |version| pod::work(&machine()?, &version))
     }
 }

@@ -9,7 +9,7 @@ use bop_core::board::index::Index;
 use bop_core::board::journal::{self, Today, Usage};
 use bop_core::board::service::Service;
 use bop_core::board::{Board, State, job, poker, trouble};
-use bop_core::dispatch::plan::{Plan, Planner, Until};
+use bop_core::dispatch::plan::{Plan, Planner, Until, Wait};
 use bop_core::dispatch::{cluster, lease};
 use bop_core::factory::Factory;
 use bop_core::format::meta::Subtask;
@@ -17,6 +17,7 @@ use bop_core::gate;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use self::Reason::{NeedsUser, Waits};
 use crate::{machine, ui};
 
 /// Asking each of a large archive's folders for its age would take longer than a view may.
@@ -54,18 +55,27 @@ pub struct Row {
     pub is_latest: bool,
 }
 
-/// A reason, and whether it takes the user to remove it.
-type Reason = Option<(String, bool)>;
+/// Why a card is not moving.
+enum Reason {
+    /// It will move by itself.
+    Waits(String),
+    NeedsUser(String),
+}
 
 impl Row {
-    fn new(card: &Card, reason: Reason) -> Self {
+    fn new(card: &Card, reason: Option<Reason>) -> Self {
         let (meta, run) = (&card.meta, card.meta.runs.last());
-        let reason = card.problem.clone().map(|problem| (problem, card.state != State::Merged)).or(reason);
+        let (reason, needs_user) = match (&card.problem, reason) {
+            (Some(problem), _) => (Some(problem.clone()), card.state != State::Merged),
+            (None, Some(NeedsUser(reason))) => (Some(reason), true),
+            (None, Some(Waits(reason))) => (Some(reason), false),
+            (None, None) => (None, false),
+        };
         Self {
             id: card.id.clone(),
             state: card.state,
-            needs_user: reason.as_ref().is_some_and(|(_, needs_user)| *needs_user),
-            reason: reason.map(|(reason, _)| reason),
+            needs_user,
+            reason,
             job: card.job().to_owned(),
             team: card.team.clone(),
             stage: meta.stage().to_owned(),
@@ -96,7 +106,7 @@ impl Row {
     }
 
     pub fn of_merged(card: &Card) -> Self {
-        Self::new(card, card.meta.unchecked.then(|| (UNCHECKED.into(), false)))
+        Self::new(card, card.meta.unchecked.then(|| Waits(UNCHECKED.into())))
     }
 }
 
@@ -110,74 +120,106 @@ pub fn rows<'a>(index: &'a Index, cards: impl IntoIterator<Item = &'a Card>) -> 
     // Opening the repository costs more than all the rest, and only cards that wait need it.
     let waits = cards.iter().any(|card| matches!(card.state, State::Pending | State::Done));
     let factory = waits.then(|| Factory::open(board, &machine()?)).transpose();
-    let trouble = factory.as_ref().err().map(|error| format!("{error:#}"));
-    let factory = factory.unwrap_or_default();
-    let planner = factory.as_ref().map(|factory| Planner::new(factory, index, &mut Today::new(board)));
-    let mut planner = planner.transpose()?;
-    let [dispatcher, merge_gate] = Service::ALL.map(|service| service.owner(board));
-    let (dispatching, gating) = (dispatcher?.is_some(), merge_gate?.is_some());
-    let turn = |on: bool, busy: &str, service: Service| match on {
-        true => Some((busy.to_owned(), false)),
-        false => {
-            Some((format!("waiting for the {service}, which is not running; `bop run` starts it"), false))
-        }
+    let planner = match &factory {
+        Ok(Some(factory)) => Ok(Some(Planner::new(factory, index, &mut Today::new(board))?)),
+        Ok(None) => Ok(None),
+        Err(error) => Err(format!("{error:#}")),
     };
+    let [dispatcher, gate] = Service::ALL.map(|service| service.owner(board));
+    let mut explainer =
+        Explainer { index, planner, dispatching: dispatcher?.is_some(), gating: gate?.is_some() };
+    let row = |card| {
+        let is_latest = is_latest(index, card);
+        Ok(Row { is_latest, ..Row::new(card, explainer.reason(card)?) })
+    };
+    cards.into_iter().map(row).collect()
+}
 
-    let mut rows = Vec::new();
-    for card in cards {
-        let successor = index.successor(card).filter(|_| card.state == State::Done);
-        let own_trouble = trouble::of(board, card).filter(|_| card.state != State::Failed);
-        let reason = match card.state {
-            _ if own_trouble.is_some() => own_trouble.map(|trouble| (trouble, true)),
-            State::Failed => {
-                Some((card.meta.failure_reason.clone().unwrap_or("no reason was recorded".into()), true))
-            }
-            State::Running if lease::live(card)?.is_some() => {
-                cluster::waits_for(card).map(|reason| (reason, false))
-            }
-            State::Running if dispatching => {
-                Some(("its runner is gone; its work is being saved".into(), false))
-            }
-            State::Running => {
-                Some(("its runner is gone; `bop run` saves its work and starts it again".into(), false))
-            }
-            _ if successor.is_some() => {
-                successor.map(|next| (format!("its job goes on in {}", next.id), false))
-            }
-            _ if card.meta.quarantined => card.quarantine().map(|reason| (reason, true)),
-            _ if trouble.is_some() => trouble.clone().map(|trouble| (trouble, true)),
-            State::Pending if card.meta.poker_round.is_some() => {
-                let step = match card.meta.estimates.len() {
-                    _ if poker::is_revealed(&card.meta) => "consensus",
-                    0 => "submit",
-                    _ => "reveal",
-                };
-                let (estimates, id) =
-                    (ui::count(card.meta.estimates.len(), "estimate"), ui::typed(card.job()));
-                Some((format!("in planning poker, with {estimates}; next is `bop poker {step} {id}`"), true))
-            }
-            State::Pending => match planner.as_mut().map(|planner| planner.plan(card)) {
-                Some(Plan::Wait(wait)) => {
-                    Some((wait.reason, matches!(wait.until, Until::CardFixed | Until::BoardFixed)))
-                }
-                _ => turn(dispatching, "waiting for a free worker", Service::Dispatcher),
-            },
-            State::Done | State::Merged => {
-                let approval =
-                    || gate::awaits_approval(card, None, None).filter(|_| card.meta.next_stage().is_none());
-                let hold = card.meta.hold_reason.clone().or_else(approval);
-                hold.map(|hold| (hold, true))
-                    .or_else(|| turn(gating, "at the merge gate", Service::MergeGate))
-            }
-        };
-        rows.push(Row { is_latest: successor.is_none(), ..Row::new(card, reason) });
+struct Explainer<'a> {
+    index: &'a Index,
+    /// There is none if no card waits. The error is what keeps the whole board from working.
+    planner: Result<Option<Planner<'a>>, String>,
+    dispatching: bool,
+    gating: bool,
+}
+
+impl<'a> Explainer<'a> {
+    fn reason(&mut self, card: &'a Card) -> Result<Option<Reason>> {
+        if card.state == State::Failed {
+            return Ok(Some(NeedsUser(
+                card.meta.failure_reason.clone().unwrap_or("no reason was recorded".into()),
+            )));
+        }
+        if let Some(trouble) = trouble::of(&self.index.board, card) {
+            return Ok(Some(NeedsUser(trouble)));
+        }
+        Ok(if card.state == State::Running {
+            self.running(card)?.map(Waits)
+        } else {
+            Some(self.waiting(card))
+        })
     }
-    Ok(rows)
+
+    fn running(&self, card: &Card) -> Result<Option<String>> {
+        Ok(match lease::live(card)? {
+            Some(_) => cluster::waits_for(card),
+            None if self.dispatching => Some("its runner is gone; its work is being saved".into()),
+            None => Some("its runner is gone; `bop run` saves its work and starts it again".into()),
+        })
+    }
+
+    fn waiting(&mut self, card: &'a Card) -> Reason {
+        if let Some(next) = self.index.successor(card).filter(|_| card.state == State::Done) {
+            return Waits(format!("its job goes on in {}", next.id));
+        }
+        if let Some(reason) = card.quarantine().or(self.planner.as_ref().err().cloned()) {
+            return NeedsUser(reason);
+        }
+        if card.state != State::Pending {
+            let approval =
+                || gate::awaits_approval(card, None, None).filter(|_| card.meta.next_stage().is_none());
+            let hold = card.meta.hold_reason.clone().or_else(approval);
+            return hold
+                .map_or_else(|| turn(Service::MergeGate, self.gating, "at the merge gate"), NeedsUser);
+        }
+        if card.meta.poker_round.is_some() {
+            return NeedsUser(in_poker(card));
+        }
+        match self.planner.iter_mut().flatten().next().map(|planner| planner.plan(card)) {
+            Some(Plan::Wait(Wait { reason, until: Until::CardFixed | Until::BoardFixed })) => {
+                NeedsUser(reason)
+            }
+            Some(Plan::Wait(Wait { reason, .. })) => Waits(reason),
+            _ => turn(Service::Dispatcher, self.dispatching, "waiting for a free worker"),
+        }
+    }
+}
+
+fn turn(service: Service, is_running: bool, busy: &str) -> Reason {
+    Waits(if is_running {
+        busy.into()
+    } else {
+        format!("waiting for the {service}, which is not running; `bop run` starts it")
+    })
+}
+
+fn in_poker(card: &Card) -> String {
+    let step = match card.meta.estimates.len() {
+        _ if poker::is_revealed(&card.meta) => "consensus",
+        0 => "submit",
+        _ => "reveal",
+    };
+    let (estimates, id) = (ui::count(card.meta.estimates.len(), "estimate"), ui::typed(card.job()));
+    format!("in planning poker, with {estimates}; next is `bop poker {step} {id}`")
+}
+
+fn is_latest(index: &Index, card: &Card) -> bool {
+    card.state != State::Done || index.successor(card).is_none()
 }
 
 /// The newest card of each job that is not merged.
 pub fn live_jobs(index: &Index) -> impl Iterator<Item = &Card> {
-    index.all().filter(|card| card.state != State::Done || index.successor(card).is_none())
+    index.all().filter(|card| is_latest(index, card))
 }
 
 /// What a live job has used, over all its cards.

@@ -5,11 +5,12 @@
 //! |---|---|
 //! | `kubectl.rs` | the Job, and all that is asked of the cluster |
 //! | `remote.rs` | the host's side: it follows a pod to the end, or gives it up |
-//! | `pod.rs` | the pod's side |
+//! | `pod.rs`, `answer.rs` | the pod's side: the attempt, and each connection |
 //! | `keys.rs` | what keeps the Secret out of the card |
 //! | `wire.rs` | what the two say through `kubectl exec` |
 //! | `parcel.rs` | the workspace on its way there, and the work on its way back |
 
+mod answer;
 mod keys;
 mod kubectl;
 mod parcel;
@@ -19,6 +20,7 @@ mod wire;
 
 use std::path::{Path, PathBuf};
 
+pub use self::answer::answer;
 pub use self::kubectl::examine;
 pub(super) use self::remote::Remote;
 use crate::board::card::Card;

@@ -1,9 +1,6 @@
-//! The pod's side. Its first process makes the attempt, and each connection from the host has a process that
-//! answers. They share only the files in the pod's volume, so a connection can come and go.
+//! The pod's first process, which makes the attempt and leaves its work for the host to fetch.
 
 use std::cell::Cell;
-use std::fs::File;
-use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -15,7 +12,7 @@ use jiff::Timestamp;
 use super::POD_DIR;
 use super::keys::Keys;
 use super::parcel::{Order, Work};
-use super::wire::{self, Answer, Ask, LINGER, LOGS, MAX_PIECE, SILENCE, Span};
+use super::wire::{LINGER, SILENCE};
 use crate::board::Board;
 use crate::board::card::Card;
 use crate::confinement::Confinement;
@@ -35,13 +32,9 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// With [`SILENCE`], this keeps what a lost pod loses under a minute.
 const CHECKPOINT: Duration = Duration::from_secs(20);
-/// How long an answer waits for news, and so how long a request to stop may take to arrive.
-const LONGEST_ANSWER: Duration = Duration::from_secs(1);
-/// Logs are gathered for this long, so that a chatty agent does not flood the API server.
-const SHORTEST_ANSWER: Duration = Duration::from_millis(200);
-const POLL: Duration = Duration::from_millis(20);
+pub(super) const POLL: Duration = Duration::from_millis(20);
 
-fn file(name: &str) -> PathBuf {
+pub(super) fn file(name: &str) -> PathBuf {
     Path::new(POD_DIR).join(name)
 }
 
@@ -55,7 +48,7 @@ fn silence() -> Option<Duration> {
     Some(Timestamp::now().duration_since(heard).try_into().unwrap_or_default())
 }
 
-/// The pod's first process: waits for the order, makes the attempt, and stays until the host has the work.
+/// Waits for the order, makes the attempt, and stays until the host has the work.
 pub fn work(machine: &Machine, version: &str) -> Result<()> {
     ensure!(version == VERSION, "the image has bop {VERSION}, and the board {version}; rebuild the image");
     repo::check_git()?;
@@ -168,98 +161,4 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
         bail!(trouble);
     }
     Ok(Work { commit: saved.commit, notes: saved.notes, ending: Some(ending), ..Work::default() })
-}
-
-/// Answers the host on standard input and output, for as long as the connection lasts.
-pub fn answer() -> Result<()> {
-    let (mut asks, mut answers) = (io::stdin().lock(), io::stdout().lock());
-    let mut outbox = None;
-    loop {
-        let (mut ask, [piece]) = wire::receive::<Ask, 1>(&mut asks)?;
-        if let Some(heard) = ask.heard {
-            disk::write_unsynced(&file("heard"), disk::json(&heard)?)?;
-        }
-        for (name, _) in [("stop", ask.stop), ("leave", ask.leave)].iter().filter(|(_, asked)| *asked) {
-            disk::append_to(&file(name))?;
-        }
-        if ask.leave {
-            return Ok(());
-        }
-        if !piece.is_empty() && !file("order").exists() {
-            let order = File::options()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(file("order.zip"))?;
-            ask.order.store(&piece, &order)?;
-            if ask.order.is_at_end() {
-                let unzipped = tempfile::tempdir_in(POD_DIR)?;
-                zip::ZipArchive::new(BufReader::new(order))?.extract(&unzipped)?;
-                disk::rename_new(&unzipped.keep(), &file("order"))?;
-                disk::remove(&file("order.zip"))?;
-            }
-        }
-        if outbox.is_none() {
-            let order = disk::read_json::<Order>(&file("order/order.json"))?;
-            outbox = order.map(|order| Outbox {
-                logs: order.card.join("logs"),
-                keys: Keys::of_secret(),
-                parcel: None,
-            });
-        }
-        let (work, pieces) = outbox.as_mut().map(|outbox| outbox.news(&ask)).transpose()?.unwrap_or_default();
-        wire::send(
-            &mut answers,
-            &Answer { now: Timestamp::now(), has_order: outbox.is_some(), work },
-            &pieces,
-        )?;
-    }
-}
-
-struct Outbox {
-    logs: PathBuf,
-    keys: Keys,
-    /// It stays open, so that a slow transfer can finish although a newer checkpoint has been made.
-    parcel: Option<(File, Span)>,
-}
-
-impl Outbox {
-    /// Waits a little for what the host lacks.
-    fn news(&mut self, ask: &Ask) -> Result<(Span, [Vec<u8>; 4])> {
-        let asked = Instant::now();
-        loop {
-            let (has_ended, waited) = (file("work.zip").exists(), asked.elapsed());
-            let is_sending = self.parcel.as_ref().is_some_and(|(_, span)| span.name == ask.work.name)
-                && !ask.work.is_at_end();
-            if has_ended || is_sending || waited > SHORTEST_ANSWER {
-                let (mut pieces, mut span) = (<[Vec<u8>; 4]>::default(), Span::default());
-                for ((piece, name), offset) in pieces.iter_mut().zip(LOGS).zip(ask.logs) {
-                    *piece = self.keys.read(&self.logs.join(name), offset, has_ended)?;
-                }
-                if has_ended || !is_sending {
-                    self.open(if has_ended { "work.zip" } else { "checkpoint.zip" })?;
-                }
-                // The host hangs up when it has the work, so that comes after the last of the logs.
-                let has_more = has_ended && pieces.iter().any(|piece| piece.len() as u64 == MAX_PIECE);
-                if let Some((parcel, whole)) = self.parcel.as_ref().filter(|_| !has_more) {
-                    span = if whole.name == ask.work.name { ask.work.clone() } else { whole.clone() };
-                    pieces[3] = span.piece(parcel)?;
-                }
-                if pieces.iter().any(|piece| !piece.is_empty()) || waited > LONGEST_ANSWER {
-                    return Ok((span, pieces));
-                }
-            }
-            thread::sleep(POLL);
-        }
-    }
-
-    fn open(&mut self, name: &str) -> Result<()> {
-        if let Some(parcel) = disk::if_found(File::open(file(name)))? {
-            let found = parcel.metadata()?;
-            let name = format!("{name} {:?}", found.modified()?);
-            self.parcel = Some((parcel, Span { name, offset: 0, length: found.len() }));
-        }
-        Ok(())
-    }
 }
