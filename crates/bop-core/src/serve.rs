@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::board::Board;
 use crate::board::index::Index;
@@ -78,11 +78,7 @@ fn serve(
         shift.after_death = lock.reclaimed;
         let keep_lock = || {
             if !lock.is_in_place()? {
-                ensure!(
-                    board.dir().is_dir(),
-                    "{} has been moved or deleted; start the {service} where it is now",
-                    board.dir().display()
-                );
+                board.check_in_place()?;
                 lock = service.lock(board)?;
             }
             Ok(())

@@ -41,7 +41,7 @@ pub struct Shift<'a> {
     /// Whether the service's last owner died, until a tick has gone through.
     pub after_death: bool,
     opened: Instant,
-    said: HashSet<String>,
+    told: HashSet<(Option<String>, String)>,
 }
 
 /// What a tick asks for.
@@ -67,7 +67,15 @@ impl<'a> Shift<'a> {
         let factory = Factory::open(&board, machine)?;
         factory.pool.register(&board)?;
         factory.pool.seed(&factory.repo)?;
-        Ok(Self { mode, log, watch, factory, after_death: false, opened: Instant::now(), said })
+        Ok(Self {
+            mode,
+            log,
+            watch,
+            factory,
+            after_death: false,
+            opened: Instant::now(),
+            told: HashSet::new(),
+        })
     }
     /// Reads the repository afresh if what is known of it is old. An idle service never calls this.
     pub fn freshen(&mut self) -> Result<()> {
@@ -94,11 +102,14 @@ impl<'a> Shift<'a> {
 
     /// Tells the user, once, of something that only they can put right.
     pub fn needs_user(&mut self, id: Option<&str>, reason: &str) -> Result<()> {
-        let line = id.map_or(reason.to_owned(), |id| format!("{id}: {reason}"));
-        if self.said.insert(line.clone()) {
-            self.log.info(&line);
+        if self.told.insert((id.map(String::from), reason.to_owned())) {
+            self.log.info(&id.map_or(reason.to_owned(), |id| format!("{id}: {reason}")));
             self.factory.record(Event::NeedsUser { id: id.map(String::from), reason: reason.to_owned() })?;
         }
         Ok(())
+    }
+
+    pub fn forget(&mut self, id: Option<&str>, reason: &str) {
+        self.told.remove(&(id.map(String::from), reason.to_owned()));
     }
 }

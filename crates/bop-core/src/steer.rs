@@ -31,7 +31,7 @@ pub fn approve(factory: &Factory, id: &str) -> Result<Card> {
         ),
     }
     repo.refresh()?;
-    let commit = match (git.branch(&card.branch())?, card.lost_branch()) {
+    let commit = match (git.branch(&card.branch())?, job::lost_branch(&factory.board, &card)?) {
         (Some(head), _) => head,
         (None, Some(lost)) => bail!(lost),
         (None, None) => repo.tip(&git)?,
@@ -108,7 +108,18 @@ pub fn rework(board: &Board, id: &str, findings: &str) -> Result<Card> {
         !card.meta.by_hand && card.meta.rework_stage().is_some(),
         "{id} has no stage that could mend it; deal a new card"
     );
-    let sequel = Sequel::Reject { reason: "the user sent it back".into(), findings: findings.into() };
+    // A later card would not wait for what the job depends on.
+    ensure!(
+        card.state == State::Done || card.job() != card.id || !card.meta.runs.is_empty(),
+        "{id} has not run yet; change its task with `bop edit`, and use a plain `bop retry`"
+    );
+    let earlier = if card.meta.rejected {
+        format!("\n\nBefore that: {}", job::findings(&card)?)
+    } else {
+        String::new()
+    };
+    let sequel =
+        Sequel::Reject { reason: "the user sent it back".into(), findings: format!("{findings}{earlier}") };
     // The user's own request uses up none of the job's reworks.
     job::conclude(board, &mut card, &sequel, |meta| {
         meta.max_reworks = meta.max_reworks.max(meta.reworks) + 1

@@ -1,6 +1,6 @@
 //! `cards.yaml`: many cards in one file, from the user or from an agent.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
@@ -94,23 +94,28 @@ fn entries(text: &str) -> Result<Vec<Entry>> {
     })
 }
 
-/// YAML reads `! grep -q TODO` as a tag before `grep -q TODO`, and `issue #12` as `issue` before a comment.
+/// YAML takes the `!` of `! grep -q TODO` for a tag, `&mut` for an anchor, and the end of `issue #12` for a comment.
 fn refuse_lost_text(text: &str) -> Result<()> {
-    let mut documents = 0;
+    let (mut documents, mut unused_anchors) = (0, BTreeMap::new());
     for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
         let line = span.start.line();
         documents += usize::from(matches!(event, Event::DocumentStart { .. }));
         ensure!(documents < 2, "line {line}: a second document begins; remove the `---`");
         ensure!(!event.tag().is_some_and(Tag::is_custom), "line {line}: YAML would drop the `!`; {QUOTE_IT}");
-        let plain =
-            span.byte_range().filter(|_| matches!(event.scalar(), Some((_, ScalarStyle::Plain { .. }))));
-        let comment = plain.and_then(|range| text[range.end..].strip_prefix(" #"));
-        ensure!(
-            !comment.is_some_and(|it| it.starts_with(char::is_numeric)),
-            "line {line}: YAML would drop all from the `#` on; {QUOTE_IT}"
-        );
+        if let Some(anchor) = event.alias_id() {
+            unused_anchors.remove(&anchor);
+        }
+        if let (Some((_, ScalarStyle::Plain { .. })), Some(range)) = (event.scalar(), span.byte_range()) {
+            unused_anchors.extend(event.anchor_id().map(|anchor| (anchor, line)));
+            let comment = text[range.end..].trim_start_matches([':', ' ', '\t']).strip_prefix('#');
+            let is_text =
+                comment.is_some_and(|it| !range.is_empty() && it.starts_with(|c: char| !c.is_whitespace()));
+            ensure!(!is_text, "line {line}: YAML would drop all from the `#` on; {QUOTE_IT}");
+        }
     }
-    Ok(())
+    unused_anchors
+        .values()
+        .try_for_each(|line| bail!("line {line}: YAML would drop the word with the `&`; {QUOTE_IT}"))
 }
 
 /// Deals the user's own file, with `team` for the entries that name none. Returns the cards that are new.

@@ -12,7 +12,6 @@ use super::{Board, State};
 use crate::disk::{self, Flock, KIB, MIB};
 use crate::format::glyph::Glyph;
 use crate::format::meta::{self, Meta};
-use crate::format::report::REVIEW_STAGE;
 use crate::format::{self, names, text};
 
 pub const MAX_SPEC_BYTES: u64 = 4 * MIB;
@@ -107,16 +106,6 @@ impl Card {
     /// Whether the branch is bop's to delete once it has landed. One that the user named is theirs.
     pub fn owns_branch(&self) -> bool {
         !self.meta.by_hand && names::is_jobs_own(&self.branch(), self.job())
-    }
-
-    /// What to say if the branch is not there, although the job has work on it.
-    pub fn lost_branch(&self) -> Option<String> {
-        let (branch, head) = (self.branch(), self.meta.head_commit.as_ref()?);
-        let reason = format!(
-            "its branch {branch} is gone; `git branch {} {head}` brings it back",
-            text::typed(&branch)
-        );
-        (self.meta.chain() != [REVIEW_STAGE]).then_some(reason)
     }
 
     /// Why nothing of the card may run, if it came from an archive.

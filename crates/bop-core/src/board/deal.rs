@@ -64,6 +64,7 @@ impl Draft {
             reworks: 0,
             dealt: Vec::new(),
             depth: 0,
+            base_commit: None,
             summary: None,
             conflicts: Vec::new(),
             by_hand: false,
@@ -226,7 +227,7 @@ impl Board {
         Ok(built.into_iter().map(|(_, card)| card).collect())
     }
 
-    /// As [`Self::deal`], for ids that the user chose.
+    /// As [`Self::deal`], for cards that the user or an agent asked for.
     pub fn deal_checked(&self, drafts: Vec<Draft>) -> Result<Vec<Card>> {
         self.check_free(&drafts)?;
         // The templates, with their checks and holds, vanish along with it.

@@ -124,6 +124,16 @@ impl Board {
         &self.dir
     }
 
+    /// For a process that outlives the user's attention.
+    pub fn check_in_place(&self) -> Result<()> {
+        ensure!(
+            self.dir.is_dir(),
+            "{} has been moved or deleted; start bop again where it is now",
+            self.dir.display()
+        );
+        Ok(())
+    }
+
     /// A path among bop's own state.
     pub fn state_path(&self, name: &str) -> PathBuf {
         self.dir.join(".state").join(name)
@@ -269,7 +279,7 @@ impl Board {
     }
 
     /// The text of `config.toml`. One that bop has read must not vanish, as it does on another branch.
-    fn config_text(&self) -> Result<String> {
+    pub(crate) fn config_text(&self) -> Result<String> {
         let (path, seen) = (self.dir.join("config.toml"), self.state_path("config-seen"));
         match disk::read_text(&path, MIB)? {
             Some(text) if !text.is_empty() || disk::size(&seen)? == 0 => Ok(text),

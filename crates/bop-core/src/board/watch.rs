@@ -91,6 +91,7 @@ impl Watch {
 
     /// Reads the whole board again.
     pub fn rescan(&mut self) -> Result<()> {
+        self.index.board.check_in_place()?;
         watch_folders(&mut self.watcher, &self.index.board)?;
         self.index = Index::read(&self.index.board)?;
         self.rescanned = Instant::now();

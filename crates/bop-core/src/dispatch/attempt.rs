@@ -44,6 +44,10 @@ pub struct Ending {
     /// The commit that the stage left or reviewed, and whether it differs from the target.
     pub commit: Option<Oid>,
     pub changed: bool,
+    /// The target's commit, if the job's branch is now built on it.
+    pub base_commit: Option<Oid>,
+    /// What was set aside.
+    pub notes: Vec<String>,
     /// What the agent said of its work.
     pub summary: Option<String>,
 }
@@ -57,6 +61,8 @@ impl Ending {
             start_commit: None,
             commit: None,
             changed: false,
+            base_commit: None,
+            notes: Vec::new(),
 
             summary: None,
         }

@@ -11,7 +11,7 @@ pub(crate) mod reap;
 pub mod runner;
 mod settle;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::process::Output;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -152,6 +152,7 @@ impl Dispatcher {
             .iter()
             .chain(&factory.board.strays()?)
             .for_each(|warning| shift.log.warn(warning));
+        factory.repo.at.exclude_cards(&factory.board)?;
         if let Confinement::Missing(advice) = &factory.confinement {
             shift.log.warn(&format!("adapters and checks run unconfined: {advice}"));
         }
@@ -263,8 +264,8 @@ impl Dispatcher {
 
         let index = &shift.watch.index;
         let mut planner = Planner::new(&shift.factory, index, &mut self.today)?;
-        let (mut ready, mut watched, mut stuck, mut patience) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut ready, mut watched, mut patience) = (Vec::new(), Vec::new(), Vec::new());
+        let mut stuck = HashSet::new();
         for card in index.cards(State::Pending).filter(|card| !self.launched.contains_key(&card.id)) {
             if self.is_backing_off(card) {
                 patience.push(RETRY);
@@ -279,8 +280,8 @@ impl Dispatcher {
                             patience.push(time.duration_since(format::now()).try_into().unwrap_or_default())
                         }
                         Until::OtherCard => {}
-                        Until::CardFixed => stuck.push((Some(card.id.clone()), wait.reason)),
-                        Until::BoardFixed => stuck.push((None, wait.reason)),
+                        Until::CardFixed => _ = stuck.insert((Some(card.id.clone()), wait.reason)),
+                        Until::BoardFixed => _ = stuck.insert((None, wait.reason)),
                     }
                 }
             }
@@ -291,6 +292,14 @@ impl Dispatcher {
         let passed_over = std::mem::take(&mut planner.passed_over);
         drop(planner);
 
+        stuck.extend(shift.factory.full_disk().map(|full| (None, full)));
+        // Only a look at every card shows that a reason has passed, so that it is news if it comes again.
+        if ready.len() < free {
+            self.stuck
+                .keys()
+                .filter(|key| !stuck.contains(key))
+                .for_each(|(id, reason)| shift.forget(id.as_deref(), reason));
+        }
         for (card, adapter) in ready {
             self.launch(shift, &card, adapter)?;
         }
@@ -304,7 +313,7 @@ impl Dispatcher {
     fn report_stuck(
         &mut self,
         shift: &mut Shift,
-        stuck: Vec<(Option<String>, String)>,
+        stuck: HashSet<(Option<String>, String)>,
     ) -> Result<Option<Duration>> {
         let before = std::mem::take(&mut self.stuck);
         self.stuck = stuck

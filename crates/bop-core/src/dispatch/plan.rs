@@ -71,7 +71,8 @@ impl<'a> Planner<'a> {
             && today.usage(&factory.board)?.spent.cost.unwrap_or(0.0) >= cap
         {
             let reason = format!(
-                "today's runs have cost max_cost_per_day (${cap:.2}); raise it in config.toml, or work resumes at midnight"
+                "today's runs have cost max_cost_per_day (${cap:.2} for {}); raise it in config.toml, or wait for midnight",
+                format::today()
             );
             halt = wait(Until::BoardFixed, reason);
         }
@@ -200,7 +201,7 @@ impl<'a> Planner<'a> {
             // A rebase of the target gives the landing another commit.
             if !on_target && repo.landing_of(git, merged.job(), None)?.is_none() {
                 let reason = format!(
-                    "it depends on {id}, whose commit {} is no longer on {}",
+                    "it depends on {id}, whose commit {} is no longer on {}; bring that back, or take it out of depends_on",
                     short(commit),
                     repo.target
                 );

@@ -136,6 +136,10 @@ impl Rest {
         self.provider == adapter.provider && (!self.needs_user || self.model == adapter.model)
     }
 
+    fn is_of(&self, adapters: &[&Adapter]) -> bool {
+        adapters.iter().any(|adapter| adapter.provider == self.provider)
+    }
+
     pub fn describe(&self) -> String {
         match self.needs_user {
             true => format!("{} needs you: {}", self.provider, self.reason),
@@ -222,15 +226,13 @@ impl Rests {
         (needs_user && !told).then_some(rest)
     }
 
-    /// Forgets the ended rests of those that have served.
+    /// Forgets the ended rests of providers that have served, whatever the model, so that the next is told of.
     pub fn served(&mut self, adapters: &[&Adapter]) {
-        self.0.retain(|rest| {
-            !adapters.iter().any(|adapter| rest.covers(adapter)) || rest.until > format::now()
-        });
+        self.0.retain(|rest| !rest.is_of(adapters) || rest.until > format::now());
     }
 
     pub fn knows(&self, adapters: &[&Adapter]) -> bool {
-        self.0.iter().any(|rest| adapters.iter().any(|adapter| rest.covers(adapter)))
+        self.0.iter().any(|rest| rest.is_of(adapters))
     }
 
     /// Lets providers that needed the user be tried again, as the user has just acted.

@@ -19,9 +19,9 @@ use super::prompt;
 use super::providers::{Adapter, Rests};
 use super::reap;
 use super::settle::{self, note};
-use crate::board::State;
 use crate::board::card::Card;
 use crate::board::journal::Event;
+use crate::board::{State, job};
 use crate::disk::{self, Flock};
 use crate::factory::Factory;
 use crate::format::config::Executor;
@@ -96,10 +96,10 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     fs_err::create_dir_all(card.logs())?;
     fs_err::create_dir_all(card.output())?;
     let alive = Flock::try_take(&card.logs())?.context("its last run is still ending")?;
+    record_open_runs(factory, &card)?;
     set_aside_output(&card)?;
     disk::remove(&card.logs().join(settle::KILL_FILE))?;
     disk::remove(&card.logs().join(cluster::WAITING_FILE))?;
-    record_open_runs(factory, &card)?;
     factory.repo.refresh()?;
     let (id, created) = (card.id.clone(), card.created());
     let branch =
@@ -137,12 +137,10 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
 /// Tells the journal that the runs of a card that was moved by hand are over.
 fn record_open_runs(factory: &Factory, card: &Card) -> Result<()> {
     for run in card.meta.runs.iter().filter(|run| run.outcome.is_none()) {
-        let run = Run {
-            outcome: Some(Outcome::Interrupted),
-            ended_at: Some(format::now()),
-            reason: Some("its card was moved".into()),
-            ..run.clone()
-        };
+        let report = factory.board.look_up(&card.id)?.as_ref().map(read_report).transpose()?;
+        let mut run = run.clone();
+        run.close(Outcome::Interrupted, report.unwrap_or_default());
+        run.reason = Some("its card was moved".into());
         factory.record(Event::RunEnded { id: card.job().to_owned(), card: card.id.clone(), run })?;
     }
     Ok(())
@@ -195,9 +193,8 @@ impl Runner<'_> {
         let route = Route { run_id: self.run_id.clone(), start, target_tip, to };
         let (mut ending, saved) = self.attempt(&route)?;
 
-        let Route { start, target_tip, .. } = route;
         ending.report = read_report(&self.card)?;
-        ending.start_commit = Some(start.clone());
+        ending.start_commit = Some(route.start.clone());
         match saved {
             Err(error) => (ending.outcome, ending.reason) = (Outcome::Failed, format!("{error:#}")),
             Ok(Saved { trouble: Some(trouble), .. }) => {
@@ -205,10 +202,14 @@ impl Runner<'_> {
             }
             Ok(Saved { commit, notes, .. }) => {
                 note(&self.card, &notes)?;
-                ending.commit = commit;
-                if let Some(commit) = &ending.commit {
-                    ending.changed = self.git.tree_of(commit)? != self.git.tree_of(&target_tip)?;
+                if let Some(commit) = &commit {
+                    ending.changed = self.git.tree_of(commit)? != self.git.tree_of(&route.target_tip)?;
+                    let is_on_target =
+                        route.to.branch.is_some() && (route.to.branch_tip.is_none() || self.builds());
+                    ending.base_commit = is_on_target.then_some(route.target_tip);
                 }
+                ending.commit = commit;
+                ending.notes = notes;
             }
         }
         self.update_rests(&ending)?;
@@ -249,7 +250,7 @@ impl Runner<'_> {
     fn starting_commit(&self, target_tip: &str, branch_tip: Option<&str>) -> Result<(Oid, Vec<String>)> {
         let (git, meta, branch) = (&self.git, &self.card.meta, self.card.branch());
         let Some(head) = branch_tip else {
-            if let Some(lost) = self.card.lost_branch() {
+            if let Some(lost) = job::lost_branch(&self.factory.board, &self.card)? {
                 bail!(lost);
             }
             // Only a review of the target as it stands needs no branch.
@@ -260,19 +261,26 @@ impl Runner<'_> {
             );
             return Ok((target_tip.to_owned(), Vec::new()));
         };
-        let builds = meta.stage() == IMPLEMENT_STAGE || self.card.input().join("findings.md").exists();
-        if !builds || git.contains(head, target_tip)? {
+        if !self.builds() {
             return Ok((head.to_owned(), Vec::new()));
         }
-        if git.contains(target_tip, head)? {
+        let target = git.grafted(target_tip, head, meta.base_commit.as_deref())?;
+        if git.contains(head, &target)? {
+            return Ok((head.to_owned(), Vec::new()));
+        }
+        if git.contains(&target, head)? {
             return Ok((target_tip.to_owned(), Vec::new()));
         }
-        let (tree, conflicts) = match git.merge(head, target_tip)? {
+        let (tree, conflicts) = match git.merge(head, &target)? {
             Merge::Clean(tree) => (tree, Vec::new()),
             Merge::Conflicted(tree, files) => (tree, files),
         };
         let message = format!("Merge {} into {branch}\n", self.factory.repo.target);
         Ok((git.commit(&tree, &[head, target_tip], &message, false)?, conflicts))
+    }
+
+    fn builds(&self) -> bool {
+        self.card.meta.stage() == IMPLEMENT_STAGE || self.card.input().join("findings.md").exists()
     }
 
     /// On the card, so that a provider that takes over hears of them too, and so that whoever settles this run

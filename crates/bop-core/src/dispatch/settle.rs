@@ -11,9 +11,8 @@ use crate::board::journal::Event;
 use crate::board::{State, backlog};
 use crate::disk;
 use crate::factory::Factory;
-use crate::format;
 use crate::format::meta::{IMPLEMENT_STAGE, Meta, Outcome};
-use crate::format::report::Report;
+use crate::format::some_of;
 
 /// In `logs/`, it says that the user wants the run ended, to the runner and to whoever reaps it.
 pub const KILL_FILE: &str = "kill";
@@ -44,10 +43,20 @@ fn sequel(meta: &Meta, ending: &Ending) -> Sequel {
     match ending.outcome {
         Outcome::RateLimited | Outcome::Interrupted => Sequel::Again,
         Outcome::Died if meta.deaths + 1 < MAX_DEATHS => Sequel::Again,
-        Outcome::Died => Sequel::Fail(format!("{} {MAX_DEATHS} times; its work so far is on its branch", ending.reason)),
-        Outcome::Failed | Outcome::Timeout | Outcome::Killed | Outcome::Unknown => Sequel::Fail(ending.reason.clone()),
+        Outcome::Died => {
+            Sequel::Fail(format!("{} {MAX_DEATHS} times; its work so far is on its branch", ending.reason))
+        }
+        Outcome::Failed | Outcome::Timeout | Outcome::Killed | Outcome::Unknown => {
+            Sequel::Fail(ending.reason.clone())
+        }
         Outcome::Success if meta.stage() == IMPLEMENT_STAGE && !ending.changed && meta.dealt.is_empty() => {
-            Sequel::Fail("no changes: the implement stage changed nothing and dealt no cards; `bop inspect` shows what it said".into())
+            let more = match &ending.notes[..] {
+                [] => "`bop inspect` shows what it said".into(),
+                notes => format!("bop {}", some_of(notes)),
+            };
+            Sequel::Fail(format!(
+                "no changes: the implement stage changed nothing on its branch and dealt no cards; {more}"
+            ))
         }
         Outcome::Success => Sequel::Advance,
     }
@@ -66,6 +75,10 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
         disk::sync_all(&files)?;
         match deal(factory, &card) {
             Ok(ids) => dealt.extend(ids),
+            // As on another branch, where the templates are missing too. The stage runs again when they are back.
+            Err(error) if factory.board.config_text().is_err() => {
+                (ending.outcome, ending.reason) = (Outcome::Interrupted, format!("{error:#}"))
+            }
             Err(error) => {
                 (ending.outcome, ending.reason) =
                     (Outcome::Failed, format!("output/cards.yaml dealt nothing: {error:#}"))
@@ -83,14 +96,12 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
     let sequel = rejection.unwrap_or_else(|| sequel(&meta, &ending));
     let budget = meta.budget();
     if let Some(run) = meta.runs.last_mut().filter(|run| run.outcome.is_none()) {
-        let Report { model, spent, .. } = ending.report;
-        let overrun = spent.output.zip(budget).filter(|(used, budget)| used > budget);
+        let overrun = ending.report.spent.output.zip(budget).filter(|(used, budget)| used > budget);
         let overrun = overrun.map(|(used, budget)| format!("over budget: {used} output tokens of {budget}"));
-        (run.outcome, run.ended_at) = (Some(ending.outcome), Some(format::now()));
-        (run.prompt_tokens, run.completion_tokens, run.cost_usd) = (spent.input, spent.output, spent.cost);
+        run.close(ending.outcome, ending.report);
         run.start_commit = ending.start_commit.or(run.start_commit.take());
         run.end_commit = ending.commit.clone();
-        run.model = model.or(run.model.take());
+
         run.reason = Some(ending.reason).filter(|reason| !reason.is_empty()).or(overrun);
         factory.record(Event::RunEnded {
             id: card.job().to_owned(),
@@ -105,6 +116,7 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
         }
         meta.head_commit = ending.commit;
     }
+    meta.base_commit = ending.base_commit.or(meta.base_commit);
     meta.conflicts = conflicts_left(factory, &card)?;
     job::conclude(&factory.board, &mut card, &sequel, |stored| *stored = meta)?;
     job::carry_on(&factory.board, &factory.settings.config, &mut card)
@@ -140,8 +152,7 @@ fn deal(factory: &Factory, card: &Card) -> Result<Vec<String>> {
         }
     }
     if !undealt.is_empty() {
-        board.check_free(&undealt)?;
-        board.deal(undealt)?;
+        board.deal_checked(undealt)?;
     }
     Ok(ids)
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 use super::glyph::Glyph;
-use super::report::REVIEW_STAGE;
+use super::report::{REVIEW_STAGE, Report};
 use super::{VERSION, check_version, names, patch};
 
 pub const MAX_BYTES: u64 = crate::disk::MIB;
@@ -81,6 +81,8 @@ pub struct Meta {
     pub dealt: Vec<String>,
     pub depth: u32,
 
+    /// The commit of the target that the job's branch was last built on.
+    pub base_commit: Option<String>,
     pub head_commit: Option<String>,
     pub summary: Option<String>,
     pub conflicts: Vec<String>,
@@ -157,6 +159,15 @@ pub struct Run {
     pub cost_usd: Option<f64>,
     pub start_commit: Option<String>,
     pub end_commit: Option<String>,
+}
+
+impl Run {
+    pub fn close(&mut self, outcome: Outcome, Report { model, spent, .. }: Report) {
+        self.outcome = Some(outcome);
+        self.ended_at = Some(super::now());
+        self.model = model.or(self.model.take());
+        (self.prompt_tokens, self.completion_tokens, self.cost_usd) = (spent.input, spent.output, spent.cost);
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

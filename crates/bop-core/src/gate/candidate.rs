@@ -116,7 +116,7 @@ impl Candidate {
                 files.iter().take(1000).map(|file| format!("- {file}")).collect::<Vec<_>>().join("\n");
             Ok(Merged::Refused { reason: format!("{what} in {}", some_of(files)), findings })
         };
-        let tree = match git.merge(base, head)? {
+        let tree = match git.merge(&git.grafted(base, head, self.card.meta.base_commit.as_deref())?, head)? {
             Merge::Clean(tree) => tree,
             Merge::Conflicted(_, files) => {
                 return refused(format!("merge conflict with {}", factory.repo.target), &files);
@@ -138,13 +138,16 @@ impl Candidate {
     }
 
     /// Why a job that changes nothing has failed, unless it was only to report or to deal cards.
-    pub fn idle_reason(&self, factory: &Factory) -> Option<String> {
-        let meta = &self.card.meta;
-        if let Some(lost) = self.card.lost_branch().filter(|_| self.head.is_none()) {
-            return Some(lost);
+    pub fn idle_reason(&self, factory: &Factory) -> Result<Option<String>> {
+        if self.head.is_none()
+            && let Some(lost) = job::lost_branch(&factory.board, &self.card)?
+        {
+            return Ok(Some(lost));
         }
+        let (meta, target) = (&self.card.meta, &factory.repo.target);
         let builds = meta.chain().contains(&IMPLEMENT_STAGE) && meta.dealt.is_empty();
-        builds.then(|| format!("no changes: its branch holds nothing that {} lacks", factory.repo.target))
+        let advice = "if you merged it yourself, move its cards to merged/";
+        Ok(builds.then(|| format!("no changes: its branch holds nothing that {target} lacks; {advice}")))
     }
 
     /// What the job was for, what its agent said of the work, and what it passed.

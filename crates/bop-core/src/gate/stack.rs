@@ -152,7 +152,7 @@ impl Stack {
             .head
             .as_deref()
             .map(|head| factory.repo.landing_of(git, candidate.card.job(), Some(head)));
-        Ok(match (landed.transpose()?.flatten(), candidate.idle_reason(factory)) {
+        Ok(match (landed.transpose()?.flatten(), candidate.idle_reason(factory)?) {
             (None, _) if !self.layers.is_empty() => Instead::Defer,
             (None, Some(reason)) => Instead::TurnAway(Sequel::Fail(reason)),
             (commit, _) => Instead::Deliver(commit),

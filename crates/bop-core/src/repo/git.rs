@@ -258,6 +258,20 @@ impl Git {
         Ok(output.status.code() != Some(1) && succeeded("merge-base", output).map(|_| true)?)
     }
 
+    /// What to merge `head` with so as to bring just its changes since `base` to `tip`. If the target has been
+    /// rewritten, git would go further back, and take what the user has amended or dropped for part of the job.
+    pub fn grafted(&self, tip: &str, head: &str, base: Option<&str>) -> Result<Oid> {
+        match base.map(|base| self.lookup(base)).transpose()?.flatten() {
+            Some(base) if !self.contains(tip, &base)? && self.contains(head, &base)? => self.commit(
+                &self.tree_of(tip)?,
+                &[&base],
+                "The target, as if it had never been rewritten\n",
+                false,
+            ),
+            _ => Ok(tip.to_owned()),
+        }
+    }
+
     /// Merges two commits without touching a working tree.
     pub fn merge(&self, ours: &str, theirs: &str) -> Result<Merge> {
         if let Some(tree) = self.objects()?.merge_apart(ours, theirs)? {

@@ -31,8 +31,8 @@ impl Workspace<'_> {
         for submodule in self.submodules_in_place(contents) {
             let mirror = self.submodule_mirror(submodule);
             let contents = contents.of_submodule(submodule);
-            let Snapshot { commit, others, trouble } =
-                mirror.snapshot(&[&submodule.commit], &contents, &to.message)?;
+            let Snapshot { commit, others, trouble, .. } =
+                mirror.snapshot(&[&submodule.commit], None, &contents, &to.message)?;
             let what = changes_to(&submodule.path);
             notes.extend(
                 trouble.map(|why| format!("saved {what} without some of the agent's own commits: {why}")),
@@ -45,13 +45,22 @@ impl Workspace<'_> {
         let mirror = self.mirror();
         let git = &mirror.git;
         let known = [contents.commit.as_str(), &contents.target_tip];
-        let Snapshot { commit, others, trouble } = mirror.snapshot(&known, contents, &to.message)?;
+        let mut snapshot = mirror.snapshot(&known, to.branch.as_deref(), contents, &to.message)?;
+        if to.branch.is_some() {
+            snapshot.bring_to_branch(git, contents, &to.message)?;
+        }
+        let Snapshot { commit, others, trouble, .. } = snapshot;
         notes.extend(
             trouble.map(|why| format!("saved the files without some of the agent's own commits: {why}")),
         );
         for other in others {
             if !git.contains(&commit, &other)? {
-                notes.push(set_aside(git, run_id, &other, "a branch or stash that the agent left")?);
+                notes.push(set_aside(
+                    git,
+                    run_id,
+                    &other,
+                    "a branch, stash or worktree that the agent left",
+                )?);
             }
         }
         // A power cut can empty any file that was written shortly before, also one that was only checked out.

@@ -1,5 +1,6 @@
 //! Reads a [`Mirror`] back: the agent's commits, and a commit of the files that it left.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -9,19 +10,45 @@ use anyhow::Result;
 use super::mirror::Mirror;
 use super::sweep::{self, Sweep};
 use super::{Contents, changed_at};
-use crate::disk::{self, MIB};
-use crate::repo::git::{self, Git, Oid};
+use crate::disk::{self, KIB, MIB};
+use crate::repo::git::{self, Git, Merge, Oid};
 
 /// git tries each pathspec on each file, so with more than this it is quicker to give it none.
 const MAX_PATHSPECS: usize = 32;
 
 /// A checkout as a run left it.
+#[derive(Default)]
 pub struct Snapshot {
     pub commit: Oid,
+    /// The job's branch as the agent left it, if it had gone back from there: to look at the target, to bisect or to rebase.
+    left_behind: Option<Oid>,
     /// The agent's other branches and its stashes.
     pub others: BTreeSet<Oid>,
     /// Why some of the agent's own commits are left out, if they are.
     pub trouble: Option<String>,
+}
+
+impl Snapshot {
+    /// Makes `commit` follow from where the run started, wherever the agent's own git has been.
+    pub(super) fn bring_to_branch(&mut self, git: &Git, contents: &Contents, message: &str) -> Result<()> {
+        if let Some(tip) = &self.left_behind {
+            let has_secrets = contents.included.iter().any(|file| !matches!(git.entry(tip, file), Ok(None)));
+            let tip = if has_secrets { &contents.commit } else { tip };
+            self.others.insert(self.commit.clone());
+            self.commit = match git.merge(tip, &self.commit)? {
+                Merge::Clean(tree) if tree != git.tree_of(tip)? => {
+                    git.commit(&tree, &[tip, &self.commit], message, false)?
+                }
+                _ => tip.clone(),
+            };
+        }
+        // It has amended or reset what it was given. Merged as it is, that would undo other people's changes.
+        if !git.contains(&self.commit, &contents.commit)? {
+            let tree = git.tree_of(&self.commit)?;
+            self.commit = git.commit(&tree, &[&contents.commit, &self.commit], message, false)?;
+        }
+        Ok(())
+    }
 }
 
 impl Mirror {
@@ -30,52 +57,66 @@ impl Mirror {
         changed_files(&self.git, kept, &[])
     }
 
-    /// The agent's `HEAD`, and its other branches and stashes, with their objects copied to the repository. Those
-    /// that are damaged are left out, and `trouble` says why.
-    fn import_commits(
-        &self,
-        known: &[&str],
-        trouble: &mut Option<String>,
-    ) -> Result<(Option<Oid>, BTreeSet<Oid>)> {
+    /// Copies the agent's commits to the repository, and notes them in `found`. Those that are damaged are left out.
+    fn import_commits(&self, known: &[&str], branch: Option<&str>, found: &mut Snapshot) -> Result<()> {
         if !self.has_git_dir() {
-            return Ok(Default::default());
+            return Ok(());
         }
         let (dir, ours) = (self.tree.join(".git"), self.git.objects()?);
         sweep::keep_plain_files(&dir)?;
         // What it borrows is here already, and the file could lead anywhere.
         disk::remove(&dir.join("objects/info/alternates"))?;
         let theirs = ours.beside(&dir)?;
-        let mut note = |error: anyhow::Error| *trouble = Some(format!("{error:#}"));
+        let mut note = |error: anyhow::Error| found.trouble = Some(format!("{error:#}"));
         // Before a branch's first commit there is no `HEAD`.
         let head = theirs.follow("HEAD").map_err(&mut note).unwrap_or_default();
         // Only its log has all of the stash. Each line starts with the old commit and the new.
         let stashes = disk::read_tail(&dir.join("logs/refs/stash"), 0, MIB)?.unwrap_or_default();
         let stashes = stashes.lines().filter_map(|line| line.split(' ').nth(1)).map(String::from);
         let branches = theirs.branches("").map_err(&mut note).unwrap_or_default();
+        let branch_tip = branch.and_then(|branch| branches.get(branch).cloned());
         let mut tips = BTreeSet::from_iter(branches.into_values().chain(stashes).chain(head.clone()));
         tips.retain(|tip| {
             !known.contains(&tip.as_str()) && ours.import(&theirs, tip, known).map_err(&mut note).is_ok()
         });
-        Ok((head.filter(|head| tips.contains(head) || known.contains(&head.as_str())), tips))
+        // A history that starts from nothing could never be merged.
+        let usable = |tip: Option<Oid>| match tip {
+            Some(tip)
+                if known.contains(&&*tip)
+                    || (tips.contains(&tip) && self.git.are_related(&tip, known[0])?) =>
+            {
+                Ok(Some(tip))
+            }
+            _ => anyhow::Ok(None),
+        };
+        found.commit = usable(head)?.unwrap_or(known[0].to_owned());
+        if let Some(tip) = usable(branch_tip)?.filter(|tip| *tip != found.commit) {
+            let is_rebasing = ["rebase-merge", "rebase-apply"].iter().any(|state| dir.join(state).exists());
+            found.left_behind = (is_rebasing || self.git.contains(&tip, &found.commit)?).then_some(tip);
+        }
+        found.others = tips;
+        found.others.remove(&found.commit);
+        Ok(())
     }
 
     /// Commits the checkout as it is, on top of whatever the agent committed. `known` starts with the commit
     /// that was checked out.
-    pub(super) fn snapshot(&self, known: &[&str], contents: &Contents, message: &str) -> Result<Snapshot> {
+    pub(super) fn snapshot(
+        &self,
+        known: &[&str],
+        branch: Option<&str>,
+        contents: &Contents,
+        message: &str,
+    ) -> Result<Snapshot> {
         sweep::grant(&self.tree, 0o700)?;
+        let mut found = Snapshot { commit: known[0].to_owned(), ..Snapshot::default() };
         // The files are saved even if the agent broke its repository.
-        let mut trouble = None;
-        let imported = self.import_commits(known, &mut trouble);
-        let (head, mut others) =
-            imported.map_err(|error| trouble = Some(format!("{error:#}"))).unwrap_or_default();
-        let head = match head {
-            // A history that starts from nothing could never be merged.
-            Some(head) if known.contains(&&*head) || self.git.are_related(&head, known[0])? => head,
-            _ => known[0].to_owned(),
-        };
-        others.remove(&head);
+        if let Err(error) = self.import_commits(known, branch, &mut found) {
+            found.trouble = Some(format!("{error:#}"));
+        }
+        let head = found.commit.clone();
         if head != known[0] && contents.included.is_empty() && self.is_all_committed(&head, contents)? {
-            return Ok(Snapshot { commit: head, others, trouble });
+            return Ok(found);
         }
 
         let git = self.on_copy_of_index(&head, head == known[0])?;
@@ -89,7 +130,27 @@ impl Mirror {
             only => self.files_to_save(&git, &head, nested, &only.unwrap_or_default(), contents)?,
         };
         gone.extend(contents.included.iter().filter(|_| head != known[0]).cloned());
-        Ok(Snapshot { commit: self.commit_files(&git, head, files, gone, message)?, others, trouble })
+        let (aside, files) = self.part_worktrees(files);
+        found.commit = self.commit_files(&git, head, files, gone, message)?;
+        if !aside.is_empty() {
+            found.others.insert(self.commit_files(&git, found.commit.clone(), aside, Vec::new(), message)?);
+        }
+        Ok(found)
+    }
+
+    /// Parts the files in the agent's own `git worktree`s, which are copies of the project, from the others.
+    fn part_worktrees(&self, files: Vec<PathBuf>) -> (Vec<PathBuf>, Vec<PathBuf>) {
+        let mut worktrees = Vec::new();
+        for record in disk::entries(&self.tree.join(".git/worktrees")).unwrap_or_default() {
+            let link =
+                disk::read_tail(&record.join("gitdir"), 0, 4 * KIB).unwrap_or_default().unwrap_or_default();
+            let place = record.join(link.trim_end()).parent().and_then(|place| place.canonicalize().ok());
+            worktrees.extend(place.filter(|place| place.starts_with(&self.tree) && *place != self.tree));
+        }
+        let is_in_one = |file: &Path| {
+            worktrees.iter().any(|place| file.starts_with(place)) && file.symlink_metadata().is_ok()
+        };
+        files.into_iter().partition(|file| is_in_one(&self.tree.join(file)))
     }
 
     /// As [`Self::snapshot`], without the agent's commits and other repositories. It leaves the checkout alone.
@@ -98,7 +159,7 @@ impl Mirror {
         let mut files = self.files_to_save(&git, head, Vec::new(), &[], contents)?;
         // It would point to a commit that is nowhere else.
         files.retain(|file| !contents.submodules.iter().any(|submodule| submodule.path == *file));
-        self.commit_files(&git, head.clone(), files, Vec::new(), message)
+        self.commit_files(&git, head.clone(), self.part_worktrees(files).1, Vec::new(), message)
     }
 
     fn index_copy(&self) -> PathBuf {
@@ -166,7 +227,7 @@ impl Mirror {
         mut gone: Vec<PathBuf>,
         message: &str,
     ) -> Result<Oid> {
-        let mut present = Vec::new();
+        let (mut present, sparse) = (Vec::new(), LazyCell::new(|| self.left_out_by_agent(&head)));
         for file in files {
             let place = self.tree.join(&file);
             let below_link = file.ancestors().skip(1).any(|above| self.tree.join(above).is_symlink());
@@ -175,11 +236,11 @@ impl Mirror {
             if kind.is_some_and(|kind| !kind.is_dir() || place.join(".git").exists()) {
                 sweep::grant(&place, 0o400)?;
                 present.push(file);
-            } else {
+            } else if !file.ancestors().any(|above| sparse.contains(above)) {
                 gone.push(file);
             }
         }
-        let mut commit = head;
+        let mut commit = head.clone();
         if !present.is_empty() || !gone.is_empty() {
             git.feed_paths(&["update-index", "--force-remove", "-z", "--stdin"], &gone)?;
             git.feed_paths(&["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], &present)?;
@@ -191,12 +252,22 @@ impl Mirror {
         Ok(commit)
     }
 
+    fn agents_index(&self) -> Option<PathBuf> {
+        Some(self.tree.join(".git/index"))
+            .filter(|index| index.symlink_metadata().is_ok_and(|index| index.is_file()))
+    }
+
+    /// The files and folders that the agent's `git sparse-checkout` took off the disk, and did not delete.
+    fn left_out_by_agent(&self, commit: &str) -> BTreeSet<PathBuf> {
+        self.agents_index().and_then(|index| sweep::skipped(&index, commit).ok()).unwrap_or_default()
+    }
+
     /// Whether the agent's own index shows that the checkout is exactly `head`, which spares two processes.
     /// It is only read, and by bop itself. An agent that forged it would lose nothing but its own work.
     fn is_all_committed(&self, head: &str, contents: &Contents) -> Result<bool> {
-        let index = self.tree.join(".git/index");
-        let is_plain = index.symlink_metadata().is_ok_and(|index| index.is_file());
-        let Some(Ok(sweep)) = is_plain.then(|| Sweep::of(&self.tree, &index, head, &contents.keep)) else {
+        let Some(Ok(sweep)) =
+            self.agents_index().map(|index| Sweep::of(&self.tree, &index, head, &contents.keep))
+        else {
             return Ok(false);
         };
         let is_exact = sweep.touched.is_empty() && sweep.new_files.is_empty() && !sweep.is_racy;

@@ -3,6 +3,7 @@
 //! git would take three passes for the same, and would miss what it neither lists nor cleans. It also compares
 //! times by the second, and so reads every file again that was written in the same second as its index.
 
+use std::collections::BTreeSet;
 use std::fs::{Metadata, Permissions};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use gix_index::entry::stat::Time;
-use gix_index::entry::{Mode, Stat};
+use gix_index::entry::{Flags, Mode, Stat};
 use gix_index::hash::Kind;
 use ignore::gitignore::GitignoreBuilder;
 
@@ -44,6 +45,13 @@ fn read_index(path: &Path, commit: &str) -> Result<gix_index::File> {
     let options = gix_index::decode::Options { thread_limit: Some(1), ..Default::default() };
     gix_index::File::at_or_default(path, kind, false, options)
         .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))
+}
+
+/// The paths that an index marks as left out of its checkout.
+pub fn skipped(index: &Path, commit: &str) -> Result<BTreeSet<PathBuf>> {
+    let index = read_index(index, commit)?;
+    let skipped = index.entries().iter().filter(|entry| entry.flags.contains(Flags::SKIP_WORKTREE));
+    Ok(skipped.map(|entry| git::path(entry.path(&index))).collect())
 }
 
 /// The index keeps the low 32 bits of each number.

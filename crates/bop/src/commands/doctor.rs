@@ -16,11 +16,10 @@ impl Args {
     pub fn run(self, app: &App) -> Result<()> {
         let findings = diagnosis::examine(app.find_board()?)?;
         let errors = findings.iter().filter(|finding| finding.level == Level::Error).count();
-        if app.json {
-            ui::json(&json!({ "ok": errors == 0, "findings": findings }))?;
-        } else {
-            ui::say(print::findings(findings))?;
-        }
+        ui::unless_closed(match app.json {
+            true => ui::json(&json!({ "ok": errors == 0, "findings": findings })),
+            false => ui::say(print::findings(findings)),
+        })?;
         anyhow::ensure!(errors == 0, "{} to fix", ui::count(errors, "problem"));
         Ok(())
     }

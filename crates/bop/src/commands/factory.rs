@@ -98,7 +98,7 @@ fn start(app: &App, board: &Board) -> Result<()> {
         Ok(reports.iter().all(|report| matches!(report.state, Condition::Running | Condition::Waiting)))
     };
     let is_up = process::wait_until(START_PATIENCE, is_up)?;
-    show(app, board)?;
+    ui::unless_closed(show(app, board))?;
     ensure!(is_up, "not every service has started; their logs are in {}", installation.folder.display());
     Ok(())
 }

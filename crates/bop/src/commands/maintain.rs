@@ -58,7 +58,7 @@ impl Args {
         self.tend_cards(&factory, &mut report)?;
         self.prune_workspaces(&factory, &mut report)?;
         report.freed_bytes = report.compressed_bytes + report.workspace_bytes;
-        if app.json { ui::json(&report) } else { report.print() }?;
+        ui::unless_closed(if app.json { ui::json(&report) } else { report.print() })?;
         let errors = report.errors;
         ensure!(errors == 0, "{} could not be done; see the warnings above", ui::count(errors, "thing"));
         Ok(())

@@ -96,6 +96,6 @@ commands! {
 impl App {
     /// Prints what a command has done: `data` with `--json`, and otherwise `text`, which it cleans.
     fn report(&self, data: serde_json::Value, text: impl AsRef<str>) -> Result<()> {
-        if self.json { ui::json(&data) } else { ui::say(ui::clean(text.as_ref())) }
+        ui::unless_closed(if self.json { ui::json(&data) } else { ui::say(ui::clean(text.as_ref())) })
     }
 }

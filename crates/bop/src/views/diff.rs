@@ -32,14 +32,18 @@ impl Diff {
                     .with_context(|| format!("its commit {commit} is not in this repository"))?;
                 (old, new, Vec::new())
             }
-            (None, None) => match card.lost_branch().filter(|_| card.state != State::Merged) {
-                Some(lost) => bail!(lost),
-                None => (tip.clone(), tip, Vec::new()),
-            },
-            (None, Some(head)) => match git.merge(&tip, head)? {
-                Merge::Clean(tree) => (tip, tree, Vec::new()),
-                Merge::Conflicted(tree, files) => (tip, tree, files),
-            },
+            (None, None) => {
+                match job::lost_branch(&factory.board, &card)?.filter(|_| card.state != State::Merged) {
+                    Some(lost) => bail!(lost),
+                    None => (tip.clone(), tip, Vec::new()),
+                }
+            }
+            (None, Some(head)) => {
+                match git.merge(&git.grafted(&tip, head, card.meta.base_commit.as_deref())?, head)? {
+                    Merge::Clean(tree) => (tip, tree, Vec::new()),
+                    Merge::Conflicted(tree, files) => (tip, tree, files),
+                }
+            }
         };
         let form = if stat { "--stat" } else { "--patch" };
         let patch =

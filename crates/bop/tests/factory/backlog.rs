@@ -148,6 +148,9 @@ fn a_malformed_file_deals_nothing_and_says_which_entry_is_wrong() {
         ("- id: b\n  spec: Fix this: now", "line 3"),
         ("- {id: taken, spec: x}", "the id \"taken\" is taken"),
         (&bomb, "entry 2: "),
+        ("- id: b\n  spec: Make it  #ff0000", "line 3: YAML would drop all from the `#` on"),
+        ("- id: b\n  title: x\n  description: #12 crashes", "line 4: YAML would drop all from the `#` on"),
+        ("- id: b\n  spec: &mut borrows last too long", "line 3: YAML would drop the word with the `&`"),
         (
             "- id: b\n  spec: x\n  acceptance_criteria:\n  - ! grep -q TODO f",
             "line 5: YAML would drop the `!`",
@@ -262,7 +265,7 @@ fn an_import_keeps_quoted_signs_and_warns_of_dependencies_that_cannot_be_met() {
     world.write(
         "cards.yaml",
         "---\n- {id: !!str a, spec: 'Mend #12', acceptance_criteria: ['! false'], depends_on: [b]} # 1st
-- {id: b, spec: x, depends_on: [a]}\n- id: c # a comment\n  spec: x\n  depends_on: [nowhere]\n",
+- {id: b, spec: &task x, depends_on: [a]}\n#c\n- id: c # a comment\n  title:\n#more\n  spec: *task\n  depends_on: [nowhere]\n",
     );
     let ran = world.bop(&["import", "cards.yaml"]);
     assert_has(&ran.stderr, &["a: dependency cycle", "c: it depends on \"nowhere\""]);

@@ -12,6 +12,9 @@ fn on_a_branch_without_the_boards_files_git_leaves_the_cards_alone_and_none_is_d
     world.git(&["branch", "old"]);
     (0..2).for_each(|_| _ = world.ok(&["init"]));
     assert_eq!(world.read(".git/info/exclude").matches("bop's cards").count(), 1);
+    // As in a clone, where nobody runs `init`.
+    world.sh("rm .git/info/exclude");
+    world.ok(&["dispatcher", "--drain"]);
     world.ok(&["new", "implement", "a", "--spec", "Do it"]);
     world.sh("git add -A; git commit -qm board; git switch -q old; git clean -qfd; git add -A");
     assert_eq!(world.git(&["status", "--porcelain"]), "");
@@ -63,20 +66,6 @@ fn a_service_takes_its_lock_again_when_that_is_cleaned_away() {
     world.sh("mv .cards/.locks ../locks");
     world.wait("the dispatcher to be known again", is_known);
     assert_has(&world.fails(&["dispatcher", "--once"]), &[&dispatcher.pid().to_string()]);
-}
-
-#[test]
-fn cards_wait_while_the_target_is_missing() {
-    let world = World::new();
-    let dispatcher = world.start(&["dispatcher"]);
-    world.card("a", json!({}));
-    world.wait_for("a", "done");
-    world.git(&["branch", "-m", "main", "trunk"]);
-    world.card("b", json!({}));
-    world.wait("the reason", || dispatcher.printed().contains("\"main\" does not exist"));
-    assert!(world.is("b", "pending") && world.meta("b")["runs"].is_null());
-    world.git(&["branch", "-m", "trunk", "main"]);
-    world.wait_for("b", "done");
 }
 
 #[test]
@@ -136,6 +125,9 @@ fn a_held_or_failed_job_can_be_sent_back_with_what_to_put_right() {
     world.card("a", json!({"stage_chain": ["implement", "qa"], "decision_required": true}));
     assert_has(&world.fails(&["retry", "a", "--rework", "Too soon"]), &["a is pending"]);
     world.ok(&["run"]);
+    world.card("later", json!({"depends_on": ["a"]}));
+    world.ok(&["kill", "later"]);
+    assert_has(&world.fails(&["retry", "later", "--rework", "Too soon"]), &["has not run yet"]);
     world.ok(&["retry", "a", "--rework", "Give up"]);
     world.fails(&["run"]);
     assert_has(&world.ok(&["retry", "a", "--rework", "Use tabs."]), &["pending, for its implement stage"]);
@@ -146,4 +138,115 @@ fn a_held_or_failed_job_can_be_sent_back_with_what_to_put_right() {
     assert_eq!(world.read("style"), "Use tabs.\n");
     assert_eq!(world.lines("runs"), ["a", "a-qa", "a-implement", "a-implement-2", "a-qa-2"]);
     assert_eq!(world.json(&["status"])["counts"]["merged"], 5);
+}
+
+#[test]
+fn a_job_that_is_sent_back_still_hears_why_it_was_rejected() {
+    let world = World::new();
+    world.card("a", json!({"acceptance_criteria": ["echo assertion-$((6 * 7)); false"]}));
+    world.fails(&["run"]);
+    world.ok(&["retry", "a", "--rework", "Try the other parser"]);
+    assert_has(
+        &world.read(world.dir_of("a-implement").join("input/findings.md")),
+        &["other parser", "assertion-42"],
+    );
+}
+
+#[test]
+fn a_branch_that_is_deleted_between_stages_lands_no_part_of_its_job() {
+    let world = World::new();
+    world.write(".cards/stages/docs.md", "Write the docs.");
+    world.card("a", json!({"stage_chain": ["implement", "docs"]}));
+    world.ok(&["dispatcher", "--once"]);
+    let restore = format!("git branch job/a {}", world.git(&["rev-parse", "job/a"]));
+    world.git(&["branch", "-D", "job/a"]);
+    world.fails(&["run"]);
+    assert_has(&world.reason("a"), &[&restore]);
+    assert_eq!(world.lines("runs"), ["a"]);
+}
+
+#[test]
+fn only_a_jobs_own_change_lands_on_a_target_that_was_rewritten() {
+    let rewrites = [
+        ("git rm -q key; git commit -q --amend -m amended", "README.md\nmodern"),
+        ("git commit -q --amend -m reworded", "README.md\nkey\nmodern"),
+        ("git reset -q --hard HEAD^", "README.md\nmodern"),
+    ];
+    for ((rewrite, files), is_reworked) in rewrites.into_iter().flat_map(|case| [(case, false), (case, true)])
+    {
+        let world = World::new();
+        world.commit("legacy", "old\n");
+        if rewrite.contains("reset") {
+            world.commit("key", "secret\n");
+        } else {
+            world.sh("echo secret > key; git add key; git commit -q --amend -m both");
+        }
+        world.implementer("[ -e modern ] || git mv legacy modern");
+        world.card("a", json!({"stage_chain": ["implement", "qa"]}));
+        world.ok(&["dispatcher", "--drain"]);
+        world.sh(rewrite);
+        assert_eq!(world.json(&["diff", "a"])["files"], json!(["legacy", "modern"]), "{rewrite}");
+        if is_reworked {
+            world.ok(&["retry", "a", "--rework", "Look again"]);
+        }
+        world.ok(&["run"]);
+        assert_eq!(world.git(&["ls-files"]), files, "{rewrite}, {is_reworked}");
+    }
+}
+
+#[test]
+fn an_agents_cards_wait_for_the_boards_own_templates() {
+    let world = World::new();
+    world.write(".cards/templates/implement.jobcard/meta.json", r#"{"decision_required": true}"#);
+    world.implementer(r#"echo '[{id: b, spec: x, template: implement}]' > $OUT/cards.yaml; touch $SHARED/working; await go"#);
+    world.card("a", json!({}));
+    let dispatcher = world.start(&["dispatcher", "--once"]);
+    world.wait_for_signal("working");
+    world.sh("mkdir ../away; mv .cards/config.toml .cards/templates ../away");
+    world.signal("go");
+    world.wait_for("a", "pending");
+    world.sh("mv ../away/* .cards");
+    dispatcher.finish().ok();
+    world.ok(&["dispatcher", "--once"]);
+    assert_eq!(world.meta("b")["decision_required"], true);
+}
+
+#[test]
+fn a_failure_is_not_lost_with_the_reader_of_a_commands_output() {
+    let world = World::new();
+    world.write(".cards/pending/broken.jobcard/meta.json", "{");
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let doctor = world.command(BOP).arg("doctor").stdout(writer).stderr(std::process::Stdio::null()).status();
+    assert_eq!(doctor.unwrap().code(), Some(1));
+}
+
+#[test]
+fn cards_wait_while_the_target_is_missing_and_the_user_is_told_each_time() {
+    let world = World::new();
+    let dispatcher = world.start(&["dispatcher"]);
+    world.card("a", json!({}));
+    world.wait_for("a", "done");
+    for (id, times) in [("b", 1), ("c", 2)] {
+        world.git(&["branch", "-m", "main", "trunk"]);
+        world.card(id, json!({}));
+        let told = || world.sh("cat .cards/.state/journal/*").matches("does not exist").count();
+        world.wait("the reason", || told() >= times);
+        assert!(world.is(id, "pending") && world.meta(id)["runs"].is_null());
+        world.git(&["branch", "-m", "trunk", "main"]);
+        world.wait_for(id, "done");
+    }
+    assert_has(&dispatcher.printed(), &["\"main\" does not exist"]);
+}
+
+#[test]
+fn what_a_run_has_spent_counts_although_its_card_is_moved_by_hand() {
+    let world = World::new();
+    world.agent(r#"echo '{"cost_usd": 5}' > $OUT/run.json; touch $SHARED/working; await never"#);
+    world.card("a", json!({}));
+    let dispatcher = world.start(&["dispatcher", "--once"]);
+    world.wait_for_signal("working");
+    world.sh("mv .cards/running/a.jobcard .cards/failed/");
+    dispatcher.finish().ok();
+    assert_eq!(world.json(&["status"])["today"]["cost_usd"], 5.0);
 }

@@ -143,7 +143,7 @@ fn no_run_starts_past_the_days_cap_until_it_is_raised() {
     (0..3).for_each(|number| world.card(&format!("c{number}"), json!({"priority": number})));
     world.ok(&["run"]);
     assert_eq!(world.landed(), ["c0", "c1"]);
-    assert_has(&world.reason("c2"), &["max_cost_per_day ($1.00)"]);
+    assert_has(&world.reason("c2"), &["max_cost_per_day ($1.00 for "]);
     world.configure("max_cost_per_day = 2.5");
     world.ok(&["run"]);
     world.expect("c2", "merged");

@@ -359,3 +359,59 @@ fn a_job_that_breaks_set_up_gets_to_mend_it_and_set_up_that_is_broken_anyway_sta
     assert_has(&world.reason("b"), &["set-up failed"]);
     assert_eq!(world.lines("runs"), ["a", "a-qa", "a-implement", "a-qa-2", "b"]);
 }
+
+#[test]
+fn what_lands_is_the_agents_change_whatever_it_did_with_its_own_git() {
+    let renamed = "README.md docs/b new src/a";
+    let added = "README.md docs/b last src/a work";
+    for (script, expected) in [
+        ("git mv last new; git commit -q --amend --no-edit", renamed),
+        ("git reset -q --soft HEAD^; git mv last new; git commit -qm again", renamed),
+        ("git checkout -q --detach; git mv last new; git commit -q --amend --no-edit", renamed),
+        (
+            "echo x > work; git add .; git commit -qm work; GIT_SEQUENCE_EDITOR='perl -pi -e s/^pick/edit/' git rebase -fi HEAD~3",
+            added,
+        ),
+        ("git sparse-checkout set docs; echo x > work", added),
+        (
+            "git sparse-checkout set --sparse-index docs; echo x > work; git add work; git commit -qm work",
+            added,
+        ),
+        ("git sparse-checkout set docs; rm docs/b", "README.md last src/a"),
+        ("git worktree add -q .trees/x -b x; echo idea > .trees/x/idea; echo x > work", added),
+        ("git worktree add -q x; echo x > work; git add .; git commit -qm all", added),
+        ("echo x > work; git add .; git commit -qm work; git checkout -q main", added),
+        ("echo x > work; git add .; git commit -qm work; git checkout -q HEAD~3", added),
+    ] {
+        let world = World::new();
+        ["docs/b", "src/a", "last"].iter().for_each(|file| world.commit(file, file));
+        world.implementer(&format!("set -e; {script}"));
+        world.card("a", json!({}));
+        world.ok(&["run"]);
+        assert_eq!(files(&world, "main"), expected, "{script}");
+        if script.contains("idea") {
+            assert_eq!(set_aside(&world, ".trees/x/idea"), "idea");
+        }
+    }
+}
+
+#[test]
+fn a_run_that_is_cut_off_away_from_its_branch_leaves_the_next_all_the_work_so_far() {
+    let world = World::new();
+    world.provider(
+        "limited",
+        "echo x > feature; git add .; git commit -qm feature; git checkout -q main; echo x > notes; exit 75",
+    );
+    world.card("a", json!({"provider_chain": ["limited", "agent"]}));
+    world.ok(&["run"]);
+    assert_eq!(files(&world, "main"), "README.md a.txt feature notes");
+}
+
+#[test]
+fn a_stage_whose_only_work_was_set_aside_says_where_that_is() {
+    let world = World::new();
+    world.agent("echo x > idea; git stash -qu");
+    world.card("a", json!({}));
+    world.fails(&["run"]);
+    assert_has(&world.reason("a"), &["no changes", "refs/bop/saved/"]);
+}
