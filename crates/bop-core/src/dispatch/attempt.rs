@@ -44,8 +44,6 @@ pub struct Ending {
     /// The commit that the stage left or reviewed, and whether it differs from the target.
     pub commit: Option<Oid>,
     pub changed: bool,
-    /// The target's commit, if the job's branch is now built on it.
-    pub base_commit: Option<Oid>,
     /// What was set aside.
     pub notes: Vec<String>,
     /// What the agent said of its work.
@@ -61,7 +59,7 @@ impl Ending {
             start_commit: None,
             commit: None,
             changed: false,
-            base_commit: None,
+
             notes: Vec::new(),
 
             summary: None,
@@ -88,8 +86,12 @@ pub struct Attempt<'a> {
 impl Attempt<'_> {
     /// However it ends, the work is saved.
     pub fn make(&self, mut workspace: Workspace) -> (Ending, Result<Saved>) {
-        let ran = self.run_in(&mut workspace);
-        (ran.unwrap_or_else(Ending::from), workspace.save())
+        let mut ending = self.run_in(&mut workspace).unwrap_or_else(Ending::from);
+        let saved = workspace.save();
+        if let (Outcome::Success, Ok(Saved { doubt: Some(doubt), .. })) = (ending.outcome, &saved) {
+            ending = Ending::new(Outcome::Failed, doubt.clone());
+        }
+        (ending, saved)
     }
 
     fn run_in(&self, workspace: &mut Workspace) -> Result<Ending> {

@@ -25,7 +25,7 @@ use crate::board::{State, job};
 use crate::disk::{self, Flock};
 use crate::factory::Factory;
 use crate::format::config::Executor;
-use crate::format::meta::{IMPLEMENT_STAGE, Outcome, Run, StageStatus};
+use crate::format::meta::{IMPLEMENT_STAGE, Meta, Outcome, Run, StageStatus};
 use crate::format::report::Report;
 use crate::format::{self, names};
 use crate::machine::Machine;
@@ -104,11 +104,14 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     let (id, created) = (card.id.clone(), card.created());
     let branch =
         if card.has_branch() { card.branch() } else { git.free_branch(&card.branch(), card.job(), None)? };
+    // Any trouble with the target or the branch is for the run to report.
+    let first_base = factory.repo.tip(git).ok().filter(|_| matches!(git.branch(&branch), Ok(None)));
     lease.beat(&card)?;
     disk::write_unsynced(&card.logs().join("pid"), format!("{}\n", lease.pid))?;
     card.move_to(&factory.board, State::Running)?;
     card.update(|meta| {
         (meta.id, meta.created, meta.worktree_branch) = (Some(id), Some(created), Some(branch));
+        meta.base_commit = first_base.or(meta.base_commit.take());
         // The card may have been moved back by hand from anywhere.
         meta.next_undealt = false;
         (meta.next, meta.failure_reason, meta.hold_reason, meta.landed_commit, meta.rejected) =
@@ -181,16 +184,7 @@ impl Runner<'_> {
                 checkout.root.display()
             );
         }
-        let (target_tip, branch_tip) = (factory.repo.tip(&self.git)?, self.git.branch(&branch)?);
-        let (start, conflicts) = self.starting_commit(&target_tip, branch_tip.as_deref())?;
-        self.note_conflicts(&start, conflicts)?;
-
-        let to = Destination {
-            branch: (!self.card.meta.reviews()).then_some(branch),
-            branch_tip,
-            message: format!("{}: {} by {}\n", self.card.id, self.card.meta.stage(), self.adapter.provider),
-        };
-        let route = Route { run_id: self.run_id.clone(), start, target_tip, to };
+        let route = self.route()?;
         let (mut ending, saved) = self.attempt(&route)?;
 
         ending.report = read_report(&self.card)?;
@@ -204,9 +198,6 @@ impl Runner<'_> {
                 note(&self.card, &notes)?;
                 if let Some(commit) = &commit {
                     ending.changed = self.git.tree_of(commit)? != self.git.tree_of(&route.target_tip)?;
-                    let is_on_target =
-                        route.to.branch.is_some() && (route.to.branch_tip.is_none() || self.builds());
-                    ending.base_commit = is_on_target.then_some(route.target_tip);
                 }
                 ending.commit = commit;
                 ending.notes = notes;
@@ -245,55 +236,91 @@ impl Runner<'_> {
         rested.map_or_else(Ending::from, |()| Ending::new(Outcome::Interrupted, reason.clone()))
     }
 
-    /// The job's branch, which for the stage that writes the code has the target merged in, and the files that
-    /// conflict in that.
-    fn starting_commit(&self, target_tip: &str, branch_tip: Option<&str>) -> Result<(Oid, Vec<String>)> {
-        let (git, meta, branch) = (&self.git, &self.card.meta, self.card.branch());
-        let Some(head) = branch_tip else {
-            if let Some(lost) = job::lost_branch(&self.factory.board, &self.card)? {
-                bail!(lost);
-            }
-            // Only a review of the target as it stands needs no branch.
-            let is_audit = self.card.job() == self.card.id && self.card.owns_branch();
-            ensure!(
-                !meta.reviews() || is_audit,
-                "there is no branch {branch} to review; make it, or correct worktree_branch"
-            );
-            return Ok((target_tip.to_owned(), Vec::new()));
+    fn route(&mut self) -> Result<Route> {
+        let (git, branch) = (self.git.clone(), self.card.branch());
+        let (tip, head) = (self.factory.repo.tip(&git)?, git.branch(&branch)?);
+        let mut route = Route {
+            run_id: self.run_id.clone(),
+            start: head.clone().unwrap_or(tip.clone()),
+            target_tip: tip.clone(),
+            to: Destination {
+                branch: (!self.card.meta.reviews()).then_some(branch),
+                branch_tip: head.clone(),
+                message: format!(
+                    "{}: {} by {}\n",
+                    self.card.id,
+                    self.card.meta.stage(),
+                    self.adapter.provider
+                ),
+            },
         };
-        if !self.builds() {
-            return Ok((head.to_owned(), Vec::new()));
+        let builds =
+            self.card.meta.stage() == IMPLEMENT_STAGE || self.card.input().join("findings.md").exists();
+        match head {
+            None => self.check_branch_is_new()?,
+            Some(_) if builds && !self.card.meta.reviews() => self.catch_up(&mut route)?,
+            // So that `git diff target...HEAD` shows the job's change and no more.
+            Some(head) => {
+                route.target_tip = git.grafted(&tip, &head, self.card.meta.base_commit.as_deref())?
+            }
         }
-        let target = git.grafted(target_tip, head, meta.base_commit.as_deref())?;
+        Ok(route)
+    }
+
+    fn check_branch_is_new(&self) -> Result<()> {
+        let (card, branch) = (&self.card, self.card.branch());
+        if let Some(lost) = job::lost_branch(&self.factory.board, card)? {
+            bail!(lost);
+        }
+        // Only a review of the target as it stands needs no branch.
+        let is_audit = card.job() == card.id && card.owns_branch();
+        ensure!(
+            !card.meta.reviews() || is_audit,
+            "there is no branch {branch} to review; make it, or correct worktree_branch"
+        );
+        Ok(())
+    }
+
+    /// Brings the job's branch up to the target's tip, and starts the route there.
+    fn catch_up(&mut self, route: &mut Route) -> Result<()> {
+        let (start, conflicts) = self.merge_target(&route.start, &route.target_tip)?;
+        // On the card, so that a provider that takes over hears of them too, and so that whoever settles this
+        // run can tell which it has resolved.
+        self.update_card(|meta| {
+            meta.conflicts.retain(|file| !conflicts.contains(file));
+            meta.conflicts.extend(conflicts.into_iter().take(1000));
+            meta.runs.last_mut().into_iter().for_each(|run| run.start_commit = Some(start.clone()));
+        })?;
+        let saved = route.to.deliver(&route.run_id, &self.git, &route.start, start, Vec::new())?;
+        note(&self.card, &saved.notes)?;
+        route.start = saved.commit.context("its branch cannot be moved")?;
+        route.to.branch_tip = Some(route.start.clone());
+        self.update_card(|meta| meta.base_commit = Some(route.target_tip.clone()))
+    }
+
+    /// `head` with the target merged in, and the files that conflict in that.
+    fn merge_target(&self, head: &str, tip: &str) -> Result<(Oid, Vec<String>)> {
+        let (git, card) = (&self.git, &self.card);
+        let target = git.grafted(tip, head, card.meta.base_commit.as_deref())?;
         if git.contains(head, &target)? {
             return Ok((head.to_owned(), Vec::new()));
         }
         if git.contains(&target, head)? {
-            return Ok((target_tip.to_owned(), Vec::new()));
+            return Ok((tip.to_owned(), Vec::new()));
         }
         let (tree, conflicts) = match git.merge(head, &target)? {
             Merge::Clean(tree) => (tree, Vec::new()),
             Merge::Conflicted(tree, files) => (tree, files),
         };
-        let message = format!("Merge {} into {branch}\n", self.factory.repo.target);
-        Ok((git.commit(&tree, &[head, target_tip], &message, false)?, conflicts))
+        // What the target has dropped must leave the history too, or the job would undo it if it came back.
+        let parents = if target != tip && card.owns_branch() { &[tip][..] } else { &[head, tip] };
+        let message = format!("Merge {} into {}\n", self.factory.repo.target, card.branch());
+        Ok((git.commit(&tree, parents, &message, false)?, conflicts))
     }
 
-    fn builds(&self) -> bool {
-        self.card.meta.stage() == IMPLEMENT_STAGE || self.card.input().join("findings.md").exists()
-    }
-
-    /// On the card, so that a provider that takes over hears of them too, and so that whoever settles this run
-    /// can tell which it has resolved.
-    fn note_conflicts(&mut self, start: &str, conflicts: Vec<String>) -> Result<()> {
-        if !(conflicts.is_empty() && self.card.meta.conflicts.is_empty())
-            && let Some(mut card) = Card::lock(&self.factory.board, &self.card.dir)?
-        {
-            card.update(|meta| {
-                meta.conflicts.retain(|file| !conflicts.contains(file));
-                meta.conflicts.extend(conflicts.into_iter().take(1000));
-                meta.runs.last_mut().into_iter().for_each(|run| run.start_commit = Some(start.into()));
-            })?;
+    fn update_card(&mut self, change: impl FnOnce(&mut Meta)) -> Result<()> {
+        if let Some(mut card) = Card::lock(&self.factory.board, &self.card.dir)? {
+            card.update(change)?;
             self.card = Card::clone(&card);
         }
         Ok(())

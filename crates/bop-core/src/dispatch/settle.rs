@@ -116,7 +116,7 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
         }
         meta.head_commit = ending.commit;
     }
-    meta.base_commit = ending.base_commit.or(meta.base_commit);
+
     meta.conflicts = conflicts_left(factory, &card)?;
     job::conclude(&factory.board, &mut card, &sequel, |stored| *stored = meta)?;
     job::carry_on(&factory.board, &factory.settings.config, &mut card)

@@ -27,7 +27,9 @@ pub fn hand_in(
         let listing = if repo.at.jj { "jj bookmark list" } else { "git branch" };
         format!("there is no local branch {branch:?}; `{listing}` shows those there are")
     })?;
-    let tip = repo.tip(&git)?;
+    let cards = cards_on(factory, branch)?;
+    let base_commit = cards.iter().find_map(|card| card.meta.base_commit.clone());
+    let tip = git.grafted(&repo.tip(&git)?, &head, base_commit.as_deref())?;
     ensure!(
         git.are_related(&head, &tip)?,
         "{branch} has no history in common with {}; rebase it",
@@ -39,7 +41,7 @@ pub fn hand_in(
         "{branch} has conflicts; `jj resolve` settles them"
     );
 
-    let earlier = earlier_card(factory, branch)?;
+    let earlier = cards.into_iter().find(|card| card.meta.by_hand);
     let is_empty = matches!(git.merge(&tip, &head)?, Merge::Clean(tree) if tree == git.tree_of(&tip)?);
     // A card that is at the gate may have landed just before a crash, which the gate finds out.
     ensure!(
@@ -75,6 +77,7 @@ pub fn hand_in(
         id: Some(board.free_id(&names::slug(&format!("land {branch}")))?),
         created: Some(format::now()),
         worktree_branch: Some(branch.to_owned()),
+        base_commit,
         by_hand: true,
         ..Meta::default()
     };
@@ -84,8 +87,8 @@ pub fn hand_in(
     Ok((board.deal_checked(vec![draft])?.remove(0).id, head))
 }
 
-/// The card from an earlier try. A job's branch may be landed by hand only once the job has failed.
-fn earlier_card(factory: &Factory, branch: &str) -> Result<Option<Card>> {
+/// The live jobs that name the branch. A job's branch may be landed by hand only once the job has failed.
+fn cards_on(factory: &Factory, branch: &str) -> Result<Vec<Card>> {
     let mut cards = Vec::new();
     factory.board.each_card(&State::LIVE, |card| {
         cards.extend((card.meta.next.is_none() && card.branch() == branch).then_some(card))
@@ -101,7 +104,7 @@ fn earlier_card(factory: &Factory, branch: &str) -> Result<Option<Card>> {
             card.state
         );
     }
-    Ok(cards.into_iter().find(|card| card.meta.by_hand))
+    Ok(cards)
 }
 
 /// The message of the branch's one commit, or else its first commit's subject above a list of them all.

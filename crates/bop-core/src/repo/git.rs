@@ -179,9 +179,7 @@ impl Git {
         let wanted = format!("{revision}^{{object}}");
         let mut git = self.command(&["rev-parse", "--verify", "--quiet", "--end-of-options", &wanted]);
         // A partial clone would otherwise wait on the network.
-        let output = finish(git.env("GIT_NO_LAZY_FETCH", "1").stdout(Stdio::piped()), &[])?;
-        let is_there = output.status.code() != Some(1);
-        is_there.then(|| succeeded("rev-parse", output).map(process::as_text)).transpose()
+        answer("rev-parse", finish(git.env("GIT_NO_LAZY_FETCH", "1").stdout(Stdio::piped()), &[])?)
     }
 
     pub fn branch(&self, name: &str) -> Result<Option<Oid>> {
@@ -242,20 +240,19 @@ impl Git {
 
     /// Whether `commit` is `ancestor` or comes after it.
     pub fn contains(&self, commit: &str, ancestor: &str) -> Result<bool> {
-        match self.objects()?.fork(commit, ancestor)? {
-            Some(fork) => Ok(fork == ancestor),
-            None => self.merge_base(&["--is-ancestor", ancestor, commit]),
-        }
+        Ok(self.merge_base(commit, ancestor)?.is_some_and(|base| base == ancestor))
     }
 
     /// Whether two commits have any history in common.
     pub fn are_related(&self, commit: &str, other: &str) -> Result<bool> {
-        Ok(self.objects()?.fork(commit, other)?.is_some() || self.merge_base(&[commit, other])?)
+        Ok(self.merge_base(commit, other)?.is_some())
     }
 
-    fn merge_base(&self, args: &[&str]) -> Result<bool> {
-        let output = self.attempt(&[&["merge-base"], args].concat(), &[])?;
-        Ok(output.status.code() != Some(1) && succeeded("merge-base", output).map(|_| true)?)
+    pub fn merge_base(&self, commit: &str, other: &str) -> Result<Option<Oid>> {
+        match self.objects()?.fork(commit, other)? {
+            Some(fork) => Ok(Some(fork)),
+            None => answer("merge-base", self.attempt(&["merge-base", commit, other], &[])?),
+        }
     }
 
     /// What to merge `head` with so as to bring just its changes since `base` to `tip`. If the target has been
@@ -264,7 +261,7 @@ impl Git {
         match base.map(|base| self.lookup(base)).transpose()?.flatten() {
             Some(base) if !self.contains(tip, &base)? && self.contains(head, &base)? => self.commit(
                 &self.tree_of(tip)?,
-                &[&base],
+                &[tip, &base],
                 "The target, as if it had never been rewritten\n",
                 false,
             ),
@@ -372,4 +369,10 @@ fn finish(git: &mut Command, input: &[u8]) -> Result<Output> {
 
 fn succeeded(command: impl AsRef<OsStr>, output: Output) -> Result<Vec<u8>> {
     process::printed(output).with_context(|| format!("git {}", command.as_ref().display()))
+}
+
+/// What a command prints that exits with 1 when it finds nothing.
+fn answer(command: &str, output: Output) -> Result<Option<String>> {
+    let is_there = output.status.code() != Some(1);
+    is_there.then(|| succeeded(command, output).map(process::as_text)).transpose()
 }

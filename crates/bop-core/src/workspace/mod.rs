@@ -96,6 +96,8 @@ pub struct Saved {
     pub notes: Vec<String>,
     /// Why the work is not on the branch, if it had to be set aside.
     pub trouble: Option<String>,
+    /// Why the files that the agent ended with were set aside, and the branch kept as it was before them.
+    pub doubt: Option<String>,
 }
 
 pub struct Workspace<'a> {

@@ -46,8 +46,13 @@ impl Workspace<'_> {
         let git = &mirror.git;
         let known = [contents.commit.as_str(), &contents.target_tip];
         let mut snapshot = mirror.snapshot(&known, to.branch.as_deref(), contents, &to.message)?;
-        if to.branch.is_some() {
-            snapshot.bring_to_branch(git, contents, &to.message)?;
+        let mut doubt = None;
+        if to.branch.is_some()
+            && let Some((why, last)) = snapshot.bring_to_branch(git, contents, &to.message)?
+        {
+            let kept = set_aside(git, run_id, &last, "what it ended with")?;
+            doubt = Some(format!("{why}; bop {kept}"));
+            notes.extend(doubt.clone());
         }
         let Snapshot { commit, others, trouble, .. } = snapshot;
         notes.extend(
@@ -71,9 +76,9 @@ impl Workspace<'_> {
                 &commit,
                 "what the run left when the machine went down, which may be damaged,",
             )?);
-            return Ok(Saved { commit: Some(contents.commit.clone()), notes, trouble: None });
+            return Ok(Saved { commit: Some(contents.commit.clone()), notes, ..Saved::default() });
         }
-        to.deliver(run_id, git, &contents.commit, commit, notes)
+        Ok(Saved { doubt, ..to.deliver(run_id, git, &contents.commit, commit, notes)? })
     }
 
     /// A link in a submodule's place, or above it, could lead to any repository of the user's.
@@ -147,7 +152,7 @@ impl Destination {
             if commit != start {
                 notes.push(set_aside(git, run_id, &commit, "the reviewer's edits, which do not land,")?);
             }
-            return Ok(Saved { commit: Some(start.to_owned()), notes, trouble: None });
+            return Ok(Saved { commit: Some(start.to_owned()), notes, ..Saved::default() });
         };
 
         let lock = git.dir().join(branch_ref(branch) + ".lock");
@@ -159,13 +164,15 @@ impl Destination {
         if let Some(tip) = tip.as_ref().filter(|&tip| Some(tip) != self.branch_tip.as_ref()) {
             // Either this was saved before a crash, or someone has committed to the branch meanwhile.
             if git.tree_of(tip)? == git.tree_of(&commit)? {
-                return Ok(Saved { commit: Some(tip.clone()), notes, trouble: None });
+                return Ok(Saved { commit: Some(tip.clone()), notes, ..Saved::default() });
             }
-            if let git::Merge::Clean(tree) = git.merge(tip, &commit)? {
+            if let git::Merge::Clean(tree) =
+                git.merge(&git.grafted(tip, &commit, self.branch_tip.as_deref())?, &commit)?
+            {
                 let merged =
                     git.commit(&tree, &[tip, &commit], "Merge what was committed during the run\n", false)?;
                 git.move_ref(&branch_ref(branch), Some(tip), &merged, "bop: save")?;
-                return Ok(Saved { commit: Some(merged), notes, trouble: None });
+                return Ok(Saved { commit: Some(merged), notes, ..Saved::default() });
             }
         }
         if tip.as_ref() != Some(&commit) {
@@ -183,9 +190,9 @@ impl Destination {
                 // Other causes pass, and then the work is saved from where it still is.
                 ensure!(git.is_blocked(branch)?, error);
                 let trouble = Some(format!("{error:#}; {}", set_aside(git, run_id, &commit, "its work")?));
-                return Ok(Saved { commit: Some(commit), notes, trouble });
+                return Ok(Saved { commit: Some(commit), notes, trouble, doubt: None });
             }
         }
-        Ok(Saved { commit: Some(commit), notes, trouble: None })
+        Ok(Saved { commit: Some(commit), notes, ..Saved::default() })
     }
 }

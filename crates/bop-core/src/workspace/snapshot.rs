@@ -11,6 +11,7 @@ use super::mirror::Mirror;
 use super::sweep::{self, Sweep};
 use super::{Contents, changed_at};
 use crate::disk::{self, KIB, MIB};
+use crate::format::some_of;
 use crate::repo::git::{self, Git, Merge, Oid};
 
 /// git tries each pathspec on each file, so with more than this it is quicker to give it none.
@@ -22,6 +23,8 @@ pub struct Snapshot {
     pub commit: Oid,
     /// The job's branch as the agent left it, if it had gone back from there: to look at the target, to bisect or to rebase.
     left_behind: Option<Oid>,
+    /// The commits that the agent's `HEAD` has been at.
+    visited: Vec<Oid>,
     /// The agent's other branches and its stashes.
     pub others: BTreeSet<Oid>,
     /// Why some of the agent's own commits are left out, if they are.
@@ -29,25 +32,66 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Makes `commit` follow from where the run started, wherever the agent's own git has been.
-    pub(super) fn bring_to_branch(&mut self, git: &Git, contents: &Contents, message: &str) -> Result<()> {
+    /// Makes `commit` follow from where the run started, wherever the agent's own git has been. If it is unclear
+    /// what the agent meant, its last files are left out, and returned with the reason.
+    pub(super) fn bring_to_branch(
+        &mut self,
+        git: &Git,
+        contents: &Contents,
+        message: &str,
+    ) -> Result<Option<(String, Oid)>> {
+        let (start, last, mut doubt) = (&contents.commit, self.commit.clone(), None);
         if let Some(tip) = &self.left_behind {
             let has_secrets = contents.included.iter().any(|file| !matches!(git.entry(tip, file), Ok(None)));
-            let tip = if has_secrets { &contents.commit } else { tip };
-            self.others.insert(self.commit.clone());
-            self.commit = match git.merge(tip, &self.commit)? {
-                Merge::Clean(tree) if tree != git.tree_of(tip)? => {
-                    git.commit(&tree, &[tip, &self.commit], message, false)?
+            let tip = if has_secrets { start } else { tip };
+            self.commit = match git.merge(tip, &last)? {
+                Merge::Clean(tree) if tree == git.tree_of(tip)? => tip.clone(),
+                Merge::Clean(tree) => git.commit(&tree, &[tip, &last], message, false)?,
+                Merge::Conflicted(_, files) => {
+                    doubt = Some(format!(
+                        "the agent ended away from its branch, which conflicts in {}",
+                        some_of(&files)
+                    ));
+                    tip.clone()
                 }
-                _ => tip.clone(),
             };
         }
-        // It has amended or reset what it was given. Merged as it is, that would undo other people's changes.
-        if !git.contains(&self.commit, &contents.commit)? {
-            let tree = git.tree_of(&self.commit)?;
-            self.commit = git.commit(&tree, &[&contents.commit, &self.commit], message, false)?;
+        // It has amended or reset what it was given, so git would not measure its change from there.
+        if !git.contains(&self.commit, start)? {
+            let undone = self.undone(git, contents)?;
+            if undone.is_empty() {
+                self.commit =
+                    git.commit(&git.tree_of(&self.commit)?, &[start, &self.commit], message, false)?;
+            } else {
+                doubt = Some(format!(
+                    "the agent went back in history, and would undo the target's {}",
+                    some_of(&undone)
+                ));
+                self.commit = start.clone();
+            }
         }
-        Ok(())
+        Ok(doubt.map(|why| (why, last)))
+    }
+
+    /// The files that the target has changed, and that the agent has in their old form from going back before that.
+    fn undone(
+        &self,
+        git: &Git,
+        Contents { commit: start, target_tip, .. }: &Contents,
+    ) -> Result<Vec<String>> {
+        let is_earlier = |commit: &Oid| commit != start && git.contains(start, commit).unwrap_or(false);
+        let base = git.merge_base(start, target_tip)?.filter(|_| self.visited.iter().any(is_earlier));
+        let Some(base) = base else { return Ok(Vec::new()) };
+        let Some(fork) = git.merge_base(&self.commit, &base)? else { return Ok(Vec::new()) };
+        let mut undone = Vec::new();
+        for change in git.changes(&fork, &base)? {
+            if git.entry(&self.commit, &change.path)? == change.old
+                && git.entry(start, &change.path)? != change.old
+            {
+                undone.push(change.path.display().to_string());
+            }
+        }
+        Ok(undone)
     }
 }
 
@@ -70,9 +114,9 @@ impl Mirror {
         let mut note = |error: anyhow::Error| found.trouble = Some(format!("{error:#}"));
         // Before a branch's first commit there is no `HEAD`.
         let head = theirs.follow("HEAD").map_err(&mut note).unwrap_or_default();
-        // Only its log has all of the stash. Each line starts with the old commit and the new.
-        let stashes = disk::read_tail(&dir.join("logs/refs/stash"), 0, MIB)?.unwrap_or_default();
-        let stashes = stashes.lines().filter_map(|line| line.split(' ').nth(1)).map(String::from);
+        // Only its log has all of the stash.
+        let stashes = logged_commits(&dir.join("logs/refs/stash"))?;
+        found.visited = logged_commits(&dir.join("logs/HEAD"))?;
         let branches = theirs.branches("").map_err(&mut note).unwrap_or_default();
         let branch_tip = branch.and_then(|branch| branches.get(branch).cloned());
         let mut tips = BTreeSet::from_iter(branches.into_values().chain(stashes).chain(head.clone()));
@@ -92,7 +136,9 @@ impl Mirror {
         found.commit = usable(head)?.unwrap_or(known[0].to_owned());
         if let Some(tip) = usable(branch_tip)?.filter(|tip| *tip != found.commit) {
             let is_rebasing = ["rebase-merge", "rebase-apply"].iter().any(|state| dir.join(state).exists());
-            found.left_behind = (is_rebasing || self.git.contains(&tip, &found.commit)?).then_some(tip);
+            found.left_behind =
+                (is_rebasing || known.contains(&&*found.commit) || self.git.contains(&tip, &found.commit)?)
+                    .then_some(tip);
         }
         found.others = tips;
         found.others.remove(&found.commit);
@@ -303,6 +349,13 @@ impl Mirror {
         }
         Ok((found, gone))
     }
+}
+
+/// Each line of a ref's log starts with the old commit and the new.
+fn logged_commits(log: &Path) -> Result<Vec<Oid>> {
+    let log = disk::read_tail(log, 0, MIB)?.unwrap_or_default();
+    let is_name = |word: &&str| word.bytes().all(|byte| byte.is_ascii_hexdigit());
+    Ok(log.lines().filter_map(|line| line.split(' ').nth(1)).filter(is_name).map(String::from).collect())
 }
 
 /// The path that ends an entry of a listing.

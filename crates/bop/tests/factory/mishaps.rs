@@ -194,6 +194,74 @@ fn only_a_jobs_own_change_lands_on_a_target_that_was_rewritten() {
     }
 }
 
+/// A repository whose last commit, which adds `key`, is about to be dropped.
+fn with_a_commit_to_drop(script: &str) -> World {
+    let world = World::new();
+    world.commit("key", "secret\n");
+    world.git(&["branch", "dropped"]);
+    world.implementer(&format!("echo mine > mine; {script}"));
+    world
+}
+
+#[test]
+fn a_dropped_commit_stays_out_of_a_job_whose_runner_dies_and_out_of_its_review() {
+    let world = with_a_commit_to_drop("[ -e $SHARED/working ] || { touch $SHARED/working; await never; }");
+    world.card("a", json!({"stage_chain": ["implement", "qa"]}));
+    let dispatcher = world.start(&["dispatcher", "--once"]);
+    world.wait_for_signal("working");
+    drop(dispatcher);
+    world.sh("git reset -q --hard HEAD^");
+    send(world.runner("a"), rustix::process::Signal::KILL);
+    world.ok(&["dispatcher", "--once"]);
+    world.sh("git commit -q --amend -m 'another root'");
+    world.ok(&["run"]);
+    assert_eq!(world.git(&["ls-files"]), "README.md\nmine");
+    let changes = world.read(world.dir_of("a-qa").join("logs/changes.diff"));
+    assert_eq!(changes.matches("diff --git").count(), 1, "{changes}");
+}
+
+#[test]
+fn a_commit_that_leaves_the_target_and_comes_back_is_not_undone() {
+    let world = with_a_commit_to_drop("");
+    world.card("a", json!({}));
+    world.ok(&["dispatcher", "--drain"]);
+    world.sh("git reset -q --hard HEAD^");
+    world.ok(&["retry", "a", "--rework", "Look again"]);
+    world.ok(&["dispatcher", "--drain"]);
+    world.sh("git merge -q dropped");
+    world.ok(&["run"]);
+    assert_eq!(world.git(&["ls-files"]), "README.md\nkey\nmine");
+}
+
+#[test]
+fn a_failed_jobs_branch_that_the_user_merges_into_and_lands_brings_back_nothing_that_was_dropped() {
+    let world = with_a_commit_to_drop("exit 1");
+    world.card("a", json!({}));
+    world.fails(&["run"]);
+    world.sh("git reset -q --hard HEAD^");
+    world.commit("passing", "");
+    world.sh("git switch -q job/a; git merge -q --no-edit main; git switch -q main; git rm -q passing; git commit -qm gone");
+    world.ok(&["land", "job/a"]);
+    assert_eq!(world.git(&["ls-files"]), "README.md\nmine");
+}
+
+#[test]
+fn what_the_user_amends_on_a_jobs_branch_during_a_run_stays_amended() {
+    let world = World::new();
+    world.implementer(
+        "[ -e mine ] || { echo x > mine; echo junk > junk; exit 1; }; touch more $SHARED/working; await go",
+    );
+    world.card("a", json!({}));
+    world.fails(&["run"]);
+    world.ok(&["retry", "a"]);
+    let run = world.start(&["run"]);
+    world.wait_for_signal("working");
+    world.sh("git switch -q job/a; git rm -q junk; git commit -q --amend -m clean; git switch -q main");
+    world.signal("go");
+    run.finish().ok();
+    assert_eq!(world.git(&["ls-files"]), "README.md\nmine\nmore");
+}
+
 #[test]
 fn an_agents_cards_wait_for_the_boards_own_templates() {
     let world = World::new();

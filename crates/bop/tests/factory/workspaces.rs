@@ -329,8 +329,15 @@ proptest! {
         };
         world.agent(&format!("{TOOLS}{}\necho done > last; survey > \"$SHARED/left\"", steps.join("\n")));
         dispatch(&world, "a");
-        world.expect("a", "done");
-        prop_assert_eq!(survey_of("job/a"), world.lines("left").join("\n"));
+        let left = world.lines("left").join("\n");
+        if steps.iter().any(|step| step.ends_with("main") || step.ends_with("HEAD~")) {
+            // After going back, its files may have been merged with its branch, or set aside.
+            let kept = world.git(&["rev-list", "job/a", "--glob=refs/bop/saved"]);
+            prop_assert!(kept.lines().any(|commit| survey_of(commit) == left));
+        } else {
+            world.expect("a", "done");
+            prop_assert_eq!(survey_of("job/a"), left);
+        }
 
         world.agent(&format!(
             r#"{TOOLS} {{ survey; git status --porcelain; git stash list; find . -mindepth 2 -name .git; }} > "$SHARED/found""#
@@ -366,7 +373,7 @@ fn what_lands_is_the_agents_change_whatever_it_did_with_its_own_git() {
     let added = "README.md docs/b last src/a work";
     for (script, expected) in [
         ("git mv last new; git commit -q --amend --no-edit", renamed),
-        ("git reset -q --soft HEAD^; git mv last new; git commit -qm again", renamed),
+        ("git reset -q --soft HEAD~2; echo x > work; git add .; git commit -qm again", added),
         ("git checkout -q --detach; git mv last new; git commit -q --amend --no-edit", renamed),
         (
             "echo x > work; git add .; git commit -qm work; GIT_SEQUENCE_EDITOR='perl -pi -e s/^pick/edit/' git rebase -fi HEAD~3",
@@ -392,6 +399,33 @@ fn what_lands_is_the_agents_change_whatever_it_did_with_its_own_git() {
         if script.contains("idea") {
             assert_eq!(set_aside(&world, ".trees/x/idea"), "idea");
         }
+    }
+}
+
+#[test]
+fn a_run_that_ends_where_its_meaning_is_unclear_fails_and_keeps_its_files() {
+    for (script, reason) in [
+        (
+            "git reset -q --hard HEAD^; echo last > idea; git add .; git commit -qm idea",
+            "would undo the target's theirs",
+        ),
+        (
+            "git switch -qc other HEAD^; echo last > idea; git add .; git commit -qm idea",
+            "would undo the target's theirs",
+        ),
+        (
+            "echo first > idea; git add .; git commit -qm idea; git switch -qc other main; echo last > idea",
+            "conflicts in idea",
+        ),
+    ] {
+        let world = World::new();
+        world.commit("theirs", "");
+        world.implementer(script);
+        world.card("a", json!({}));
+        world.fails(&["run"]);
+        assert_has(&world.reason("a"), &[reason, "refs/bop/saved/"]);
+        assert_eq!(set_aside(&world, "idea"), "last");
+        assert_has(&files(&world, "job/a"), &["theirs"]);
     }
 }
 

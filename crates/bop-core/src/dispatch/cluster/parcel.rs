@@ -141,7 +141,9 @@ impl Order {
         let mut oldest = BTreeSet::from([route.target_tip.clone()]);
         let mut base = route.target_tip.clone();
         if *start != base {
-            base = git.run(&["merge-base", start, &base])?;
+            base = git
+                .merge_base(start, &base)?
+                .context("its branch has no history in common with the target")?;
             let listed = git.run(&["rev-list", "--boundary", start, "--not", &base])?;
             oldest = listed
                 .lines()
