@@ -79,8 +79,8 @@ pub fn kill(board: &Board, machine: &Machine, id: &str) -> Result<Card> {
 /// Gives a job another go: a failed one runs again, and one that the gate holds is looked at again.
 pub fn retry(board: &Board, id: &str) -> Result<Card> {
     let mut card = job::lock_live_card(board, id)?;
-    // The user may be saying that they have logged in.
-    Rests::user_is_back(board)?;
+    // The user may be saying that they have logged in or, of a job that waits, that a limit has been lifted.
+    Rests::change(board, |rests| rests.end(|rest| rest.needs_user || card.state == State::Pending))?;
     trouble::clear(board, &card.id)?;
     match card.state {
         State::Failed => job::retry(board, &mut card)?,
@@ -126,4 +126,12 @@ pub fn rework(board: &Board, id: &str, findings: &str) -> Result<Card> {
     })?;
     job::carry_on(board, &config, &mut card)?;
     job::live_card(board, id)
+}
+
+/// Retries every failed job but those that the user killed.
+pub fn retry_all(board: &Board) -> Result<Vec<Card>> {
+    let mut failed = Vec::new();
+    board.each_card(&[State::Failed], |card| failed.push(card))?;
+    failed.retain(|card| card.problem.is_none() && card.meta.failure_reason.as_deref() != Some(KILLED));
+    failed.iter().map(|card| retry(board, &card.id)).collect()
 }

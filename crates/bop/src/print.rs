@@ -10,7 +10,7 @@ use tailspin::Highlighter;
 use crate::adapter::story::{Kind, Note};
 use crate::ui::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 use crate::views::diagnosis::{Finding, Level};
-use crate::views::overview::{Row, UNCHECKED};
+use crate::views::overview::Row;
 
 /// Rows of one kind past this many are left to `bop list`.
 pub const MAX_ROWS: usize = 25;
@@ -36,8 +36,8 @@ pub fn landings(heading: &str, landed: &[Landing], limit: usize) -> Option<Strin
         vec![
             (GREEN, landing.id.clone()),
             (DIM, landing.commit.as_deref().map_or("no commit", short).into()),
+            (YELLOW, if landing.unchecked { "unchecked" } else { "" }.into()),
             (PLAIN, landing.title.clone()),
-            (YELLOW, if landing.unchecked { UNCHECKED } else { "" }.into()),
         ]
     };
     table(heading, landed.iter().map(line).collect(), limit)
@@ -92,5 +92,5 @@ pub fn findings(findings: Vec<Finding>) -> String {
         rows.push(vec![(style, mark.into()), (BOLD, check), (text, detail)]);
         rows.extend(fix.map(|fix| vec![(PLAIN, "".into()), (PLAIN, "".into()), (style, format!("→ {fix}"))]));
     }
-    ui::columns("", &rows)
+    ui::wrapped_columns("", &rows)
 }

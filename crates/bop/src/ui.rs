@@ -22,7 +22,8 @@ pub const BLUE: Style = AnsiColor::Blue.on_default();
 pub const MAGENTA: Style = AnsiColor::Magenta.on_default();
 pub const CYAN: Style = AnsiColor::Cyan.on_default();
 
-const MIN_WRAP: usize = 30;
+const MIN_WRAP: usize = 20;
+const MIN_CLIP: usize = 8;
 
 /// The reader of standard output has gone.
 #[derive(Debug, thiserror::Error)]
@@ -115,8 +116,7 @@ pub fn fit(text: &str, width: usize) -> String {
     format!("{text}{}", " ".repeat(width.saturating_sub(text.width())))
 }
 
-/// Lines with the cells of `rows` in columns, each cell on one line.
-pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
+fn widths(rows: &[Vec<(Style, String)>]) -> Vec<usize> {
     let mut widths = Vec::new();
     for row in rows {
         widths.resize(widths.len().max(row.len()), 0);
@@ -124,6 +124,17 @@ pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
             *width = one_line(text).width().max(*width);
         }
     }
+    widths
+}
+
+/// The room that columns take, each with the gap after it.
+fn taken(widths: &[usize]) -> usize {
+    widths.iter().filter(|&&width| width > 0).map(|width| width + 2).sum()
+}
+
+/// Lines with the cells of `rows` in columns, each cell on one line.
+pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
+    let widths = widths(rows);
     let line = |row: &Vec<(Style, String)>| {
         let used = row.iter().rposition(|(_, text)| !text.is_empty()).map_or(0, |last| last + 1);
         let cells =
@@ -136,25 +147,42 @@ pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// As [`columns`], with the last column wrapped to the terminal, if there is one with room for that.
+/// As [`columns`], with a line for each row however narrow the terminal: the widest columns are cut to fit, but
+/// not the first, which is there to be copied.
+pub fn clipped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
+    let (Some((room, _)), mut widths) = (terminal_size(), widths(rows)) else { return columns(indent, rows) };
+    while indent.len() + taken(&widths) > room + 1 {
+        let Some(widest) = widths.iter_mut().skip(1).max().filter(|widest| **widest > MIN_CLIP) else {
+            break;
+        };
+        *widest -= 1;
+    }
+    let clip =
+        |((style, text), &width): (&(Style, String), _)| (*style, fit(text, width).trim_end().to_owned());
+    columns(indent, &Vec::from_iter(rows.iter().map(|row| row.iter().zip(&widths).map(clip).collect())))
+}
+
+/// As [`columns`], with the last column wrapped to the terminal: beside the others if there is room, or else below.
 pub fn wrapped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
+    let Some((width, _)) = terminal_size() else { return columns(indent, rows) };
     let leading = rows.first().map_or(0, |row| row.len().saturating_sub(1));
-    let widest = |column: usize| rows.iter().map(|row| one_line(&row[column].1).width()).max().unwrap_or(0);
-    let taken: usize = (0..leading).map(widest).filter(|&width| width > 0).map(|width| width + 2).sum();
-    let room = terminal_size().map(|(width, _)| width.saturating_sub(indent.len() + taken + 1));
-    let Some(room) = room.filter(|&room| room >= MIN_WRAP) else { return columns(indent, rows) };
+    let beside = indent.len() + taken(&widths(rows)[..leading]);
+    let has_room = beside + MIN_WRAP < width;
+    let margin = if has_room { beside } else { indent.len() + 4 };
+    let room = width.saturating_sub(margin + 1).max(1);
     let options = textwrap::Options::new(room).word_splitter(textwrap::WordSplitter::NoHyphenation);
-    let mut lines = Vec::new();
-    for row in rows {
-        let (mut cells, style, text) = (row[..leading].to_vec(), row[leading].0, one_line(&row[leading].1));
+    let heads = columns(indent, &Vec::from_iter(rows.iter().map(|row| row[..leading].to_vec())));
+    let lines = heads.split('\n').zip(rows).map(|(head, row)| {
+        let (style, text) = (row[leading].0, one_line(&row[leading].1));
         // What to do follows a semicolon, and reads best from the start of a line.
         let text = if text.width() > room { text.replacen("; ", ";\n", 1) } else { text };
-        for piece in textwrap::wrap(&text, &options) {
-            cells.push((style, piece.into()));
-            lines.push(std::mem::replace(&mut cells, vec![(PLAIN, String::new()); leading]));
-        }
-    }
-    columns(indent, &lines)
+        let pieces = Vec::from_iter(textwrap::wrap(&text, &options).iter().map(|piece| paint(style, piece)));
+        let next_line = format!("\n{:margin$}", "");
+        let gap =
+            if has_room { " ".repeat(margin.saturating_sub(clean(head).width())) } else { next_line.clone() };
+        if text.is_empty() { head.to_owned() } else { format!("{head}{gap}{}", pieces.join(&next_line)) }
+    });
+    Vec::from_iter(lines).join("\n")
 }
 
 /// Names beside their values, but for those that have none.

@@ -14,7 +14,7 @@ use crate::board::card::Card;
 use crate::disk::{self, KIB, MIB};
 use crate::factory::Factory;
 use crate::format::meta::{self, Outcome};
-use crate::format::report::Report;
+use crate::format::report::{Report, timed_out};
 use crate::format::{shorten, text};
 use crate::process;
 use crate::repo::git::Oid;
@@ -96,7 +96,10 @@ impl Attempt<'_> {
 
     fn run_in(&self, workspace: &mut Workspace) -> Result<Ending> {
         if let Some((outcome, reason)) = self.prepare(workspace)? {
-            return Ok(Ending::new(outcome, format!("set-up failed: {reason}")));
+            let advice = "; `bop logs` has its output, and it may need a folder in `sandbox.writable`";
+            let advice =
+                if outcome == Outcome::Failed && self.factory.confinement.is_on() { advice } else { "" };
+            return Ok(Ending::new(outcome, format!("set-up failed: {reason}{advice}")));
         }
         let card = self.card;
         let [prompt, stdout, stderr] =
@@ -229,10 +232,6 @@ impl Attempt<'_> {
         };
         Ok(used.map(|used| (Outcome::Failed, reason(used))))
     }
-}
-
-fn timed_out(seconds: u64) -> String {
-    format!("timed out after {seconds} s; raise timeout_seconds, or retry to go on from its work so far")
 }
 
 /// `: ` and the last thing that a log says after `from`, or nothing.

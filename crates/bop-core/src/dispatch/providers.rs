@@ -81,10 +81,8 @@ impl Adapter {
             false => Some(program.to_owned()),
         };
         let check_interpreter = |program: &Path| {
-            let missing = process::missing_interpreter(program, search_path.as_ref()).filter(|_| is_here);
-            missing.map_or(Ok(()), |it| {
-                Err(unusable(format!("{name} needs `{it}`, which is not there; install that")))
-            })
+            let why = process::unrunnable(program, search_path.as_ref()).filter(|_| is_here);
+            why.map_or(Ok(()), |why| Err(unusable(format!("{name} {why}"))))
         };
         if let Some(command) = entry.command {
             let path = machine.resolve(&factory.repo.at.root, &command);
@@ -237,13 +235,14 @@ impl Rests {
 
     /// Lets providers that needed the user be tried again, as the user has just acted.
     pub fn user_is_back(board: &Board) -> Result<()> {
-        Self::change(board, Self::end_waits_for_user)
+        Self::change(board, |rests| rests.end(|rest| rest.needs_user))
     }
 
-    fn end_waits_for_user(&mut self) {
+    /// Ends the rests that `is_over` picks.
+    pub(crate) fn end(&mut self, is_over: impl Fn(&Rest) -> bool) {
         self.0
             .iter_mut()
-            .filter(|rest| rest.needs_user)
+            .filter(|rest| is_over(rest))
             .for_each(|rest| rest.until = rest.until.min(format::now()));
     }
 }
@@ -286,7 +285,7 @@ mod tests {
         let (mut rests, report) = (Rests::default(), Report { needs_user: Some(true), ..Report::default() });
         assert!(rests.strike(&adapter("typo"), &report, "no such model", format::now()).is_some());
         assert!(rests.of(&adapter("typo")).is_some() && rests.of(&adapter("good")).is_none());
-        rests.end_waits_for_user();
+        rests.end(|rest| rest.needs_user);
         assert!(rests.of(&adapter("typo")).is_none());
         assert!(rests.strike(&adapter("typo"), &report, "no such model", format::now()).is_none());
     }

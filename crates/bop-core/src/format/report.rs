@@ -50,6 +50,10 @@ pub struct Report {
     pub needs_user: Option<bool>,
 }
 
+pub fn timed_out(seconds: u64) -> String {
+    format!("timed out after {seconds} s; raise timeout_seconds, or retry to go on from its work so far")
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Pass,

@@ -237,11 +237,14 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// The program that a script's `#!` line names, if `search_path` lacks it. Every run of the script would fail.
-pub fn missing_interpreter(script: &Path, search_path: Option<&OsString>) -> Option<String> {
+/// Why every run of a script would fail, going by its `#!` line, and what to do. It follows the script's name.
+pub fn unrunnable(script: &Path, search_path: Option<&OsString>) -> Option<String> {
     let mut start = Vec::new();
     std::fs::File::open(script).ok()?.take(1024).read_to_end(&mut start).ok()?;
     let line = str::from_utf8(start.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?).ok()?;
+    if line.ends_with('\r') {
+        return Some("has Windows line endings; save it with LF".into());
+    }
     let interpreter = match Vec::from_iter(line.split_whitespace())[..] {
         [env, "-S", name, ..] | [env, name]
             if env.ends_with("/env") && !name.starts_with('-') && !name.contains('=') =>
@@ -254,12 +257,17 @@ pub fn missing_interpreter(script: &Path, search_path: Option<&OsString>) -> Opt
     // A relative folder is looked in from wherever the script will run.
     let is_known =
         search_path.is_some_and(|path| std::env::split_paths(path).all(|folder| folder.is_absolute()));
-    (is_known && which::which_in(interpreter, search_path, "/").is_err()).then(|| interpreter.to_owned())
+    (is_known && which::which_in(interpreter, search_path, "/").is_err())
+        .then(|| format!("needs `{interpreter}`, which is not there; install that"))
 }
 
 /// Completes "the command …".
 pub fn describe(status: ExitStatus) -> String {
     match (status.code(), status.signal()) {
+        // How a shell and bubblewrap pass on a crash, and a kill for want of memory.
+        (Some(code @ (134 | 137 | 139)), _) => {
+            format!("exited with status {code}, as after signal {}", code - 128)
+        }
         (Some(code), _) => format!("exited with status {code}"),
         (_, signal) => format!("was killed by signal {}", signal.unwrap_or_default()),
     }
@@ -280,9 +288,10 @@ mod tests {
     #[test]
     fn only_an_interpreter_that_is_surely_missing_is_named() {
         for (text, missing) in [
-            ("#!/usr/bin/env no-node\n", Some("no-node")),
-            ("#!/usr/bin/env -S no-node --flag\n", Some("no-node")),
-            ("#! /gone/python -u", Some("/gone/python")),
+            ("#!/usr/bin/env no-node\n", Some("needs `no-node`, which is not there")),
+            ("#!/usr/bin/env -S no-node --flag\n", Some("needs `no-node`, which is not there")),
+            ("#! /gone/python -u", Some("needs `/gone/python`, which is not there")),
+            ("#!/bin/sh\r\n", Some("has Windows line endings")),
             ("#!/usr/bin/env sh\n", None),
             ("#!/usr/bin/env -S -u NAME sh\n", None),
             ("#!/usr/bin/env -S A=b sh\n", None),
@@ -290,11 +299,8 @@ mod tests {
         ] {
             let script = tempfile::NamedTempFile::new().unwrap();
             fs_err::write(script.path(), text).unwrap();
-            assert_eq!(
-                missing_interpreter(script.path(), Some(&"/bin".into())).as_deref(),
-                missing,
-                "{text}"
-            );
+            let why = unrunnable(script.path(), Some(&"/bin".into()));
+            assert_eq!(why.as_ref().and_then(|why| why.split(';').next()), missing, "{text}");
         }
     }
 }

@@ -53,7 +53,7 @@ const CARGO_LOCKS: [&str; 2] = [".package-cache", ".package-cache-mutate"];
 
 /// Download caches under the home folder, by the program that fills them. Installed programs, as in
 /// `~/.cargo/bin` or `~/.npm/_npx`, are left out.
-const CACHES: [(&str, &[&str]); 10] = [
+const CACHES: [(&str, &[&str]); 12] = [
     ("cargo", &[".cargo/registry", ".cargo/git"]),
     ("npm", &[".npm/_cacache", ".npm/_logs"]),
     ("pnpm", &[".local/share/pnpm/store", "$CACHE/pnpm"]),
@@ -64,6 +64,8 @@ const CACHES: [(&str, &[&str]); 10] = [
     ("uv", &["$CACHE/uv"]),
     ("go", &["go/pkg/mod", "go/pkg/sumdb", "$CACHE/go-build"]),
     ("mvn", &[".m2/repository"]),
+    ("ccache", &["$CACHE/ccache"]),
+    ("golangci-lint", &["$CACHE/golangci-lint"]),
 ];
 
 /// What one command needs beyond its workspace.
@@ -111,6 +113,11 @@ impl Workspace<'_> {
         let locks = CARGO_LOCKS.map(|name| environment::cargo_home(&machine.home).join(name));
         rules.add(Rule::Writable, locks.iter().filter(|lock| disk::append_to(lock).is_ok()));
         guard(&mut rules, &access.agent.guarded)?;
+        // What npx installs there would later run unconfined, so on Linux it gets an empty folder in its place.
+        let npx = machine.home.join(".npm/_npx");
+        if !IS_MAC && machine.home.join(".npm").is_dir() && fs_err::create_dir_all(&npx).is_ok() {
+            rules.add(Rule::Private, [npx]);
+        }
         // The user may grant even what an agent guards.
         rules.add(Rule::Writable, &granted);
         // These stay read-only even below a folder that the user made writable.

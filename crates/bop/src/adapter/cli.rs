@@ -100,8 +100,8 @@ impl Cli {
         let Ok(program) = which::which_in(name, path.as_ref(), "/") else {
             return Ok(Health::Absent(format!("not installed; install it with {}", self.install)));
         };
-        if let Some(interpreter) = process::missing_interpreter(&program, path.as_ref()) {
-            return Ok(Health::Absent(format!("needs `{interpreter}`, which is not there; install that")));
+        if let Some(why) = process::unrunnable(&program, path.as_ref()) {
+            return Ok(Health::Absent(why));
         }
         let Some(login) = self.login else {
             return Ok(Health::Ready("installed, and only a run can test its login"));

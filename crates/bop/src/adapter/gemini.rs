@@ -30,6 +30,9 @@ pub const ADAPTER: Adapter = Adapter {
     }),
 };
 
+/// A subagent prints no events, so its recovery from a failed attempt or two would go unseen.
+const LASTING: u32 = 3;
+
 pub fn serves(model: &str) -> bool {
     model.starts_with("gemini-") || ["pro", "flash", "flash-lite"].contains(&model)
 }
@@ -67,6 +70,7 @@ struct Events {
     notice: String,
     /// Whether the prompt was taken, and the model has yet to say or do anything.
     unanswered: bool,
+    has_ended: bool,
 }
 
 impl Reader for Events {
@@ -80,6 +84,7 @@ impl Reader for Events {
             "tool_use" => progress.acted(),
             "error" => self.notice = text(&event["message"]).into(),
             "result" => {
+                self.has_ended = true;
                 progress.usage = tokens(&event["stats"]);
                 self.error = event["error"]["message"].as_str().map(String::from);
                 if event["status"] == "success" {
@@ -92,6 +97,22 @@ impl Reader for Events {
                 });
             }
             _ => {}
+        }
+    }
+
+    /// Only its log shows that it is waiting out a limit, which would go on for minutes.
+    fn stderr(&mut self, line: &str, progress: &mut Progress) {
+        let Some((attempt, rest)) = line.strip_prefix("Attempt ").and_then(|it| it.split_once(" failed"))
+        else {
+            return;
+        };
+        if self.has_ended || !attempt.parse().is_ok_and(|attempt: u32| attempt >= LASTING) {
+            return;
+        }
+        if let Some(message) = rest.strip_prefix(": ") {
+            progress.stumbled(Trouble::new(Kind::Limited, message));
+        } else if let Some(message) = rest.strip_prefix(" with status 429. ") {
+            progress.stumbled(Trouble::from_provider(Some(429), message));
         }
     }
 

@@ -21,12 +21,16 @@ fn folder(name: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "../../testkit/transcripts", name].iter().collect()
 }
 
+fn transcript_of(name: &str) -> Transcript {
+    let Agent::Cli(cli) = &named(name).unwrap().agent else { panic!("{name} is no program") };
+    Transcript::new((cli.reader)("implement"))
+}
+
 /// The outcome is `None` for a program that hung, and that is still worth waiting for five minutes later.
 fn replay(name: &str, case: &str) -> (Option<Result<(), Trouble>>, Progress) {
-    let Agent::Cli(cli) = &named(name).unwrap().agent else { panic!("{name} is no program") };
     let part = |extension| fs_err::read(folder(name).join(case).with_extension(extension)).unwrap();
     let mut progress = Progress::default();
-    let mut transcript = Transcript::new((cli.reader)("implement"));
+    let mut transcript = transcript_of(name);
     // Lines arrive in pieces.
     part("stdout").chunks(97).for_each(|chunk| transcript.read(Stream::Stdout, chunk, &mut progress));
     transcript.read(Stream::Stderr, &part("stderr"), &mut progress);
@@ -158,5 +162,23 @@ fn a_retry_is_given_time_but_a_loop_is_not() {
         let is_overdue = |start, seconds| progress.overdue(start + Duration::from_secs(seconds)).is_some();
         assert!(!is_overdue(Duration::ZERO, seconds - 1), "{name}/{case}");
         assert!(is_overdue(progress.clock.elapsed(), seconds), "{name}/{case}");
+    }
+}
+
+#[test]
+fn gemini_is_not_waited_for_once_its_log_shows_a_lasting_limit() {
+    for (case, kind) in [("rate_limit", Limited), ("no_credit", NoCredit)] {
+        let log = fs_err::read_to_string(folder("gemini").join(case).with_extension("stderr")).unwrap();
+        let first = log.lines().find(|line| line.starts_with("Attempt 1")).unwrap();
+        let (mut transcript, mut progress) = (transcript_of("gemini"), Progress::default());
+        for (attempt, expected) in [("1", None), ("2", None), ("3", Some(kind))] {
+            transcript.read(
+                Stream::Stderr,
+                (first.replacen('1', attempt, 1) + "\n").as_bytes(),
+                &mut progress,
+            );
+            let outcome = progress.overdue(progress.clock.elapsed() + Duration::from_mins(1));
+            assert_eq!(outcome.map(|outcome| outcome.unwrap_err().kind), expected, "{case}, {attempt}");
+        }
     }
 }

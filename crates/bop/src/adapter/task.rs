@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bop_core::disk::{self, MIB};
 use bop_core::format::meta::IMPLEMENT_STAGE;
-use bop_core::format::report::{EXIT_LIMITED, REVIEW_STAGE, Report, Verdict};
+use bop_core::format::report::{EXIT_LIMITED, REVIEW_STAGE, Report, Verdict, timed_out};
 use bop_core::process::{self, StopSignal};
 use jiff::Timestamp;
 
@@ -103,9 +103,10 @@ impl Task {
         }
         self.progress.within_budget()?;
         match self.timeout.filter(|&timeout| self.progress.clock.elapsed() >= timeout) {
-            Some(timeout) => Err(self.progress.setback().unwrap_or_else(|| {
-                Trouble::new(Kind::Failed, format!("timed out after {} s", timeout.as_secs()))
-            })),
+            Some(timeout) => Err(self
+                .progress
+                .setback()
+                .unwrap_or_else(|| Trouble::new(Kind::Failed, timed_out(timeout.as_secs())))),
             None => Ok(()),
         }
     }

@@ -61,6 +61,9 @@ impl Args {
             let Some(watch) = watch.as_mut().filter(|watch| !watch.stopping) else { break };
             watch.wait(None)?;
         }
+        if let Some(id) = self.card.as_ref().filter(|_| is_empty && !self.follow) {
+            board.card(id)?;
+        }
         if is_empty && !app.json && !self.follow { ui::say("No events yet.") } else { Ok(()) }
     }
 
@@ -120,5 +123,5 @@ fn describe(event: &Value) -> String {
         (PLAIN, format!("{:9}", text(&own["stage"]))),
         (DIM, details.join(", ")),
     ];
-    ui::columns("", &[cells])
+    ui::wrapped_columns("", &[cells])
 }

@@ -14,7 +14,7 @@ use crate::{App, ui};
 pub struct Args {
     /// The job's id
     id: String,
-    /// The file to make [default: <id>.zip]
+    /// The file to make, or a folder for it [default: <id>.zip]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 }
@@ -23,7 +23,10 @@ impl Args {
     pub fn run(self, app: &App) -> Result<()> {
         let factory = app.factory()?;
         let job = job::live_card(&factory.board, &self.id)?.job().to_owned();
-        let path = self.output.unwrap_or(format!("{job}.zip").into());
+        let mut path = self.output.unwrap_or_default();
+        if path == *"" || path.is_dir() {
+            path.push(format!("{job}.zip"));
+        }
         let sent =
             archive::export(&factory, &self.id, &path).with_context(|| format!("{job} is not exported"))?;
         if sent.cards.iter().any(|card| card.state == State::Running) {

@@ -66,7 +66,10 @@ fn show(job: &Inspection) -> Result<()> {
         true => Ok(()),
         false => ui::say(ui::section(heading, &format!("  {}", text.replace('\n', "\n  ")))),
     };
-    section("Runs", ui::columns("", &job.runs.iter().map(run_line).collect::<Result<Vec<_>>>()?))?;
+    if !job.runs.is_empty() {
+        let runs = job.runs.iter().map(run_line).collect::<Result<Vec<_>>>()?;
+        ui::say(ui::section("Runs", &ui::clipped_columns("  ", &runs)))?;
+    }
     let spec = Some(job.spec.as_str()).filter(|spec| !spec.trim().is_empty()).or(meta.description.as_deref());
     for (heading, text) in [("Spec", spec), ("Result", job.result.as_deref())] {
         section(heading, ui::clean(&shorten(text.unwrap_or_default().trim(), 8000)))?;

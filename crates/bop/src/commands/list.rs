@@ -72,7 +72,7 @@ impl Args {
             ]
         };
         let lines: Vec<_> = rows.iter().filter(|row| row.is_latest).map(line).collect();
-        ui::say(if lines.is_empty() { "No jobs.".into() } else { ui::columns("", &lines) })?;
+        ui::say(if lines.is_empty() { "No jobs.".into() } else { ui::clipped_columns("", &lines) })?;
         if has_more {
             ui::say(ui::paint(DIM, "More have merged; `bop list --all` shows them."))?;
         }

@@ -12,14 +12,17 @@ use serde_json::json;
 
 use crate::{App, ui, variable};
 
+fn data(card: &Card) -> serde_json::Value {
+    json!({
+        "id": card.id, "job": card.job(), "state": card.state,
+        "reason": card.meta.failure_reason, "approved_commit": card.meta.approved_commit,
+    })
+}
+
 /// Says what became of a card and, if the service that takes it from here is off, how to start it.
 fn report(app: &App, board: &Board, card: &Card, text: &str, next: Option<Service>) -> Result<()> {
     let is_off = next.map(|service| service.owner(board)).transpose()?.is_some_and(|owner| owner.is_none());
-    let data = json!({
-        "id": card.id, "job": card.job(), "state": card.state,
-        "reason": card.meta.failure_reason, "approved_commit": card.meta.approved_commit,
-    });
-    app.report(data, format!("{text}{}", if is_off { "\nNext: bop run" } else { "" }))
+    app.report(data(card), format!("{text}{}", if is_off { "\nNext: bop run" } else { "" }))
 }
 
 /// Let a job that is held at the gate land, at the commit that its branch is at now
@@ -68,11 +71,16 @@ impl Kill {
 
 /// Run a failed job again, from the work on its branch
 ///
-/// A job that a review or the gate rejected goes back to its implement stage, with the findings.
+/// A job that a review or the gate rejected goes back to its implement stage, with the findings. For a job that
+/// waits, it ends the providers' cooldowns.
 #[derive(clap::Args)]
 pub struct Retry {
     /// The job's id
-    id: String,
+    #[arg(required_unless_present = "all")]
+    id: Option<String>,
+    /// Every failed job, but for those that you killed
+    #[arg(long, conflicts_with_all = ["id", "rework"])]
+    all: bool,
     /// Send it back to its agent with this to put right, also if it waits at the gate
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     rework: Option<String>,
@@ -81,9 +89,16 @@ pub struct Retry {
 impl Retry {
     pub fn run(self, app: &App) -> Result<()> {
         let board = app.board()?;
-        let card = match &self.rework {
-            Some(findings) => steer::rework(&board, &self.id, findings)?,
-            None => steer::retry(&board, &self.id)?,
+        let card = match (&self.id, &self.rework) {
+            (Some(id), Some(findings)) => steer::rework(&board, id, findings)?,
+            (Some(id), None) => steer::retry(&board, id)?,
+            (None, _) => {
+                let cards = steer::retry_all(&board)?;
+                return app.report(
+                    cards.iter().map(data).collect(),
+                    format!("Retried {}.", ui::count(cards.len(), "job")),
+                );
+            }
         };
         let (job, stage) = (card.job(), card.meta.stage());
         let (text, next) = match card.state {

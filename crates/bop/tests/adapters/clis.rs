@@ -195,7 +195,7 @@ fn a_timeout_ends_the_whole_tree_however_much_it_prints() {
     let bench = Bench::new("Go.");
     let script = format!("{STRAY}; while :; do printf 'no end of line'; done");
     let report = bench.expect(1, &mut stubbed(&bench, "codex", &script, "", 2));
-    assert_eq!(report.reason.unwrap(), "codex: timed out after 2 s");
+    assert!(report.reason.unwrap().starts_with("codex: timed out after 2 s; raise"));
     assert!(stray_is_gone(&bench));
 }
 

@@ -127,6 +127,7 @@ fn every_command_refuses_a_newer_board_and_leaves_it_untouched() {
     for line in lines.iter_mut().filter(|line| line[0] == "open") {
         *line = vec!["open".into(), "bop://card/QH/logs".into()];
     }
+    lines.iter_mut().filter(|line| line[0] == "retry").for_each(|line| line.push("--all".into()));
     lines.push(vec!["run".into(), "a goal".into()]);
     assert!(lines.len() > 20, "{lines:?}");
     for line in &lines {

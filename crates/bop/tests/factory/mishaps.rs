@@ -318,3 +318,32 @@ fn what_a_run_has_spent_counts_although_its_card_is_moved_by_hand() {
     dispatcher.finish().ok();
     assert_eq!(world.json(&["status"])["today"]["cost_usd"], 5.0);
 }
+
+#[test]
+fn after_an_outage_one_command_retries_all_that_failed_and_was_not_killed() {
+    let world = World::new();
+    world.configure("workspace.setup = ['test -e $SHARED/mended']");
+    ["a", "b", "unwanted"].iter().for_each(|id| world.card(id, json!({})));
+    world.ok(&["kill", "unwanted"]);
+    world.fails(&["run"]);
+    world.signal("mended");
+    assert_eq!(world.json(&["retry", "--all"]).as_array().unwrap().len(), 2);
+    world.ok(&["run"]);
+    assert_eq!(world.landed().len(), 2);
+    world.expect("unwanted", "failed");
+}
+
+#[test]
+fn retrying_a_job_that_waits_ends_a_cooldown() {
+    let world = World::new();
+    world.agent(r#"[ ! -e $SHARED/lifted ] || { touch x; exit; }; echo '{"retry_at": "2099-01-01T00:00:00Z"}' > $OUT/run.json; exit 75"#);
+    world.card("a", json!({}));
+    world.ok(&["dispatcher", "--once"]);
+    assert_has(&world.reason("a"), &["cooling down"]);
+    world.signal("lifted");
+    world.ok(&["retry", "a"]);
+    world.ok(&["run"]);
+    world.ok(&["export", "a", "-o", ".."]);
+    assert!(world.repo.with_file_name("a.zip").is_file());
+    assert_has(&world.fails(&["events", "--card", "b"]), &["no card has the id"]);
+}

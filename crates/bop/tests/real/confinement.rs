@@ -182,7 +182,10 @@ fn what_init_proposes_builds_a_cargo_project(user: User) {
 
 fn what_init_proposes_builds_an_npm_project(user: User) {
     let files = [
-        ("package.json", r#"{"scripts": {"test": "node test.js"}, "dependencies": {"ms": "2.1.3"}}"#),
+        (
+            "package.json",
+            r#"{"scripts": {"test": "npx --yes semver@7.6.3 1.0.0 && node test.js"}, "dependencies": {"ms": "2.1.3"}}"#,
+        ),
         ("index.js", "module.exports = require('ms')('42ms')\n"),
         ("test.js", "require('assert').equal(require('.'), 42)\n"),
     ];

@@ -68,7 +68,8 @@ impl Progress {
 
     pub fn line(&self, job: &str, style: Style, text: &str) -> Result<()> {
         let name = format!("{job:<0$}", self.name_width);
-        let line = ui::columns("", &[vec![(DIM, ui::clock()), (BOLD, name), (style, text.to_owned())]]);
+        let line =
+            ui::wrapped_columns("", &[vec![(DIM, ui::clock()), (BOLD, name), (style, text.to_owned())]]);
         if self.json { Ok(()) } else { ui::unless_closed(self.footer.suspend(|| ui::say(line))) }
     }
 
@@ -141,8 +142,10 @@ impl Progress {
                 (YELLOW, shorten(&cluster::waits_for(card).unwrap_or_default(), 90)),
             ]
         };
-        let agents =
-            ui::columns("", &Vec::from_iter(index.cards(State::Running).take(MAX_AGENTS_SHOWN).map(agent)));
+        let agents = ui::clipped_columns(
+            "",
+            &Vec::from_iter(index.cards(State::Running).take(MAX_AGENTS_SHOWN).map(agent)),
+        );
         let at_gate = index.cards(State::Done).filter(|card| card.meta.next.is_none()).count();
         let (waiting, running) = (index.cards(State::Pending).len(), index.cards(State::Running).len());
         let tally = format!(
