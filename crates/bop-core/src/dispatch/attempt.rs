@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::prompt;
 use super::providers::Adapter;
+use super::route::Route;
 use crate::board::card::Card;
 use crate::disk::{self, KIB, MIB};
 use crate::factory::Factory;
@@ -18,21 +19,12 @@ use crate::format::report::{Report, timed_out};
 use crate::format::{shorten, text};
 use crate::process;
 use crate::repo::git::Oid;
-use crate::workspace::{Access, Destination, Saved, Stop, Workspace};
+use crate::workspace::{Access, Saved, Stop, Workspace};
 
 /// A built-in adapter keeps the time itself, and can tell a timeout from a provider that made it wait.
 const BUILTIN_LEEWAY: Duration = Duration::from_secs(5);
 /// How much of the end of stdout stands in for a result that the adapter did not write.
 const STDOUT_RESULT_BYTES: u64 = 16 * KIB;
-
-/// Where a run starts, and where its work goes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Route {
-    pub run_id: String,
-    pub start: Oid,
-    pub target_tip: Oid,
-    pub to: Destination,
-}
 
 /// How a run ended.
 #[derive(Debug, Serialize, Deserialize)]

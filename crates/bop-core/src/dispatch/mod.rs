@@ -8,6 +8,7 @@ pub mod plan;
 mod prompt;
 pub mod providers;
 pub(crate) mod reap;
+mod route;
 pub mod runner;
 mod settle;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::attempt::Route;
+use super::route::Route;
 use crate::board::card::{Card, MAX_RESULT_BYTES, MAX_SPEC_BYTES};
 use crate::board::{backlog, memory};
 use crate::disk::{self, KIB};

@@ -9,30 +9,30 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::attempt::{Attempt, Ending, Route, read_report};
+use super::attempt::{Attempt, Ending, read_report};
 use super::cluster::{self, Remote};
 use super::lease::{HEARTBEAT, Lease};
 use super::prompt;
 use super::providers::{Adapter, Rests};
 use super::reap;
+use super::route::Route;
 use super::settle::{self, note};
+use crate::board::State;
 use crate::board::card::Card;
 use crate::board::journal::Event;
-use crate::board::{State, job};
 use crate::disk::{self, Flock};
 use crate::factory::Factory;
 use crate::format::config::Executor;
-use crate::format::meta::{IMPLEMENT_STAGE, Meta, Outcome, Run, StageStatus};
+use crate::format::meta::{Outcome, Run, StageStatus};
 use crate::format::report::Report;
 use crate::format::{self, names};
 use crate::machine::Machine;
 use crate::process::{self, StopSignal};
-use crate::repo::checkout;
-use crate::repo::git::{Git, Merge, Oid};
-use crate::workspace::{Destination, Saved, Workspace};
+use crate::repo::git::Git;
+use crate::workspace::{Saved, Workspace};
 
 /// What the dispatcher hands a runner, on its standard input.
 #[derive(Debug, Serialize, Deserialize)]
@@ -105,7 +105,9 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     let branch =
         if card.has_branch() { card.branch() } else { git.free_branch(&card.branch(), card.job(), None)? };
     // Any trouble with the target or the branch is for the run to report.
-    let first_base = factory.repo.tip(git).ok().filter(|_| matches!(git.branch(&branch), Ok(None)));
+    let is_first =
+        card.job() == card.id && card.meta.head_commit.is_none() && matches!(git.branch(&branch), Ok(None));
+    let first_base = factory.repo.tip(git).ok().filter(|_| is_first);
     lease.beat(&card)?;
     disk::write_unsynced(&card.logs().join("pid"), format!("{}\n", lease.pid))?;
     card.move_to(&factory.board, State::Running)?;
@@ -174,17 +176,7 @@ impl Runner<'_> {
             // An earlier run's pod may have sent its output just now.
             set_aside_output(&self.card)?;
         }
-        let branch = self.card.branch();
-        if let Some(checkout) =
-            checkout::all(&factory.repo)?.iter().find(|checkout| checkout.branch.as_ref() == Some(&branch))
-        {
-            ensure!(
-                self.card.meta.reviews(),
-                "its branch {branch} is checked out in {}; switch away from it there, then retry",
-                checkout.root.display()
-            );
-        }
-        let route = self.route()?;
+        let route = Route::find(factory, &self.git, &mut self.card, &self.run_id, &self.adapter.provider)?;
         let (mut ending, saved) = self.attempt(&route)?;
 
         ending.report = read_report(&self.card)?;
@@ -234,96 +226,6 @@ impl Runner<'_> {
         let report = Report { needs_user: Some(true), ..Report::default() };
         let rested = self.rest(&Adapter::cluster(), &report, reason);
         rested.map_or_else(Ending::from, |()| Ending::new(Outcome::Interrupted, reason.clone()))
-    }
-
-    fn route(&mut self) -> Result<Route> {
-        let (git, branch) = (self.git.clone(), self.card.branch());
-        let (tip, head) = (self.factory.repo.tip(&git)?, git.branch(&branch)?);
-        let mut route = Route {
-            run_id: self.run_id.clone(),
-            start: head.clone().unwrap_or(tip.clone()),
-            target_tip: tip.clone(),
-            to: Destination {
-                branch: (!self.card.meta.reviews()).then_some(branch),
-                branch_tip: head.clone(),
-                message: format!(
-                    "{}: {} by {}\n",
-                    self.card.id,
-                    self.card.meta.stage(),
-                    self.adapter.provider
-                ),
-            },
-        };
-        let builds =
-            self.card.meta.stage() == IMPLEMENT_STAGE || self.card.input().join("findings.md").exists();
-        match head {
-            None => self.check_branch_is_new()?,
-            Some(_) if builds && !self.card.meta.reviews() => self.catch_up(&mut route)?,
-            // So that `git diff target...HEAD` shows the job's change and no more.
-            Some(head) => {
-                route.target_tip = git.grafted(&tip, &head, self.card.meta.base_commit.as_deref())?
-            }
-        }
-        Ok(route)
-    }
-
-    fn check_branch_is_new(&self) -> Result<()> {
-        let (card, branch) = (&self.card, self.card.branch());
-        if let Some(lost) = job::lost_branch(&self.factory.board, card)? {
-            bail!(lost);
-        }
-        // Only a review of the target as it stands needs no branch.
-        let is_audit = card.job() == card.id && card.owns_branch();
-        ensure!(
-            !card.meta.reviews() || is_audit,
-            "there is no branch {branch} to review; make it, or correct worktree_branch"
-        );
-        Ok(())
-    }
-
-    /// Brings the job's branch up to the target's tip, and starts the route there.
-    fn catch_up(&mut self, route: &mut Route) -> Result<()> {
-        let (start, conflicts) = self.merge_target(&route.start, &route.target_tip)?;
-        // On the card, so that a provider that takes over hears of them too, and so that whoever settles this
-        // run can tell which it has resolved.
-        self.update_card(|meta| {
-            meta.conflicts.retain(|file| !conflicts.contains(file));
-            meta.conflicts.extend(conflicts.into_iter().take(1000));
-            meta.runs.last_mut().into_iter().for_each(|run| run.start_commit = Some(start.clone()));
-        })?;
-        let saved = route.to.deliver(&route.run_id, &self.git, &route.start, start, Vec::new())?;
-        note(&self.card, &saved.notes)?;
-        route.start = saved.commit.context("its branch cannot be moved")?;
-        route.to.branch_tip = Some(route.start.clone());
-        self.update_card(|meta| meta.base_commit = Some(route.target_tip.clone()))
-    }
-
-    /// `head` with the target merged in, and the files that conflict in that.
-    fn merge_target(&self, head: &str, tip: &str) -> Result<(Oid, Vec<String>)> {
-        let (git, card) = (&self.git, &self.card);
-        let target = git.grafted(tip, head, card.meta.base_commit.as_deref())?;
-        if git.contains(head, &target)? {
-            return Ok((head.to_owned(), Vec::new()));
-        }
-        if git.contains(&target, head)? {
-            return Ok((tip.to_owned(), Vec::new()));
-        }
-        let (tree, conflicts) = match git.merge(head, &target)? {
-            Merge::Clean(tree) => (tree, Vec::new()),
-            Merge::Conflicted(tree, files) => (tree, files),
-        };
-        // What the target has dropped must leave the history too, or the job would undo it if it came back.
-        let parents = if target != tip && card.owns_branch() { &[tip][..] } else { &[head, tip] };
-        let message = format!("Merge {} into {}\n", self.factory.repo.target, card.branch());
-        Ok((git.commit(&tree, parents, &message, false)?, conflicts))
-    }
-
-    fn update_card(&mut self, change: impl FnOnce(&mut Meta)) -> Result<()> {
-        if let Some(mut card) = Card::lock(&self.factory.board, &self.card.dir)? {
-            card.update(change)?;
-            self.card = Card::clone(&card);
-        }
-        Ok(())
     }
 
     fn update_rests(&self, ending: &Ending) -> Result<()> {

@@ -221,16 +221,51 @@ fn a_dropped_commit_stays_out_of_a_job_whose_runner_dies_and_out_of_its_review()
 }
 
 #[test]
-fn a_commit_that_leaves_the_target_and_comes_back_is_not_undone() {
+fn a_later_stage_that_merges_or_squashes_onto_the_target_undoes_nothing_of_the_users() {
+    for step in
+        ["git reset -q --soft main; git commit -qm all", "git merge -q --no-edit main", "git rebase -q main"]
+    {
+        let world = with_a_commit_to_drop(&format!(
+            "[ $BOP_STAGE = docs ] || exit 0; set -e; touch docs; git add .; git commit -qm docs; {step}"
+        ));
+        world.write(".cards/stages/docs.md", "Write the docs.");
+        world.card("a", json!({"stage_chain": ["implement", "docs"]}));
+        world.ok(&["dispatcher", "--once"]);
+        world.sh("git reset -q --hard HEAD^");
+        world.commit("other", "");
+        world.ok(&["dispatcher", "--once"]);
+        world.commit("key", "secret\n");
+        world.ok(&["run"]);
+        assert_eq!(world.git(&["ls-files"]), "README.md\ndocs\nkey\nmine\nother", "{step}");
+    }
+}
+
+#[test]
+fn a_branch_that_is_brought_back_still_has_its_base() {
     let world = with_a_commit_to_drop("");
-    world.card("a", json!({}));
-    world.ok(&["dispatcher", "--drain"]);
-    world.sh("git reset -q --hard HEAD^");
-    world.ok(&["retry", "a", "--rework", "Look again"]);
-    world.ok(&["dispatcher", "--drain"]);
-    world.sh("git merge -q dropped");
+    world.card("a", json!({"stage_chain": ["implement", "qa"]}));
+    world.ok(&["dispatcher", "--once"]);
+    world.sh("git branch -m job/a kept; git reset -q --hard HEAD^");
+    world.fails(&["run"]);
+    world.git(&["branch", "-m", "kept", "job/a"]);
+    world.ok(&["retry", "a"]);
     world.ok(&["run"]);
-    assert_eq!(world.git(&["ls-files"]), "README.md\nkey\nmine");
+    assert_eq!(world.git(&["ls-files"]), "README.md\nmine");
+}
+
+#[test]
+fn a_commit_that_leaves_the_target_and_comes_back_is_not_undone() {
+    for branch in ["job/a", "users-own"] {
+        let world = with_a_commit_to_drop("");
+        world.card("a", json!({"worktree_branch": branch}));
+        world.ok(&["dispatcher", "--drain"]);
+        world.sh("git reset -q --hard HEAD^");
+        world.ok(&["retry", "a", "--rework", "Look again"]);
+        world.ok(&["dispatcher", "--drain"]);
+        world.sh("git merge -q dropped");
+        world.ok(&["run"]);
+        assert_eq!(world.git(&["ls-files"]), "README.md\nkey\nmine");
+    }
 }
 
 #[test]
