@@ -153,7 +153,11 @@ impl Dispatcher {
             .iter()
             .chain(&factory.board.strays()?)
             .for_each(|warning| shift.log.warn(warning));
-        factory.repo.at.exclude_cards(&factory.board)?;
+        if let Err(error) = factory.repo.at.exclude_cards(&factory.board) {
+            shift
+                .log
+                .warn(&format!("on a branch without the board, git may not ignore its cards: {error:#}"));
+        }
         if let Confinement::Missing(advice) = &factory.confinement {
             shift.log.warn(&format!("adapters and checks run unconfined: {advice}"));
         }

@@ -21,7 +21,7 @@ const MAX_PATHSPECS: usize = 32;
 #[derive(Default)]
 pub struct Snapshot {
     pub commit: Oid,
-    /// The job's branch as the agent left it, if it had gone back from there: to look at the target, to bisect or to rebase.
+    /// The job's branch, if the agent has gone back from it: to look at the target, to bisect or to rebase.
     left_behind: Option<Oid>,
     /// The commits that the agent's `HEAD` has been at.
     visited: Vec<Oid>,
@@ -42,6 +42,7 @@ impl Snapshot {
     ) -> Result<Option<(String, Oid)>> {
         let (start, last, mut doubt) = (&contents.commit, self.commit.clone(), None);
         if let Some(tip) = &self.left_behind {
+            // An included file that the agent committed there must not land.
             let has_secrets = contents.included.iter().any(|file| !matches!(git.entry(tip, file), Ok(None)));
             let tip = if has_secrets { start } else { tip };
             self.commit = match git.merge(tip, &last)? {
