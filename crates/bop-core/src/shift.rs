@@ -77,6 +77,7 @@ impl<'a> Shift<'a> {
             told: HashSet::new(),
         })
     }
+
     /// Reads the repository afresh if what is known of it is old. An idle service never calls this.
     pub fn freshen(&mut self) -> Result<()> {
         if self.opened.elapsed() > REPO_LIFETIME { self.reopen() } else { Ok(()) }

@@ -31,10 +31,12 @@ pub fn approve(factory: &Factory, id: &str) -> Result<Card> {
         ),
     }
     repo.refresh()?;
-    let commit = match (git.branch(&card.branch())?, job::lost_branch(&factory.board, &card)?) {
-        (Some(head), _) => head,
-        (None, Some(lost)) => bail!(lost),
-        (None, None) => repo.tip(&git)?,
+    let commit = match git.branch(&card.branch())? {
+        Some(head) => head,
+        None => match job::lost_branch(&factory.board, &card)? {
+            Some(lost) => bail!(lost),
+            None => repo.tip(&git)?,
+        },
     };
     card.update(|meta| (meta.approved_commit, meta.hold_reason) = (Some(commit), None))?;
     Ok(card.clone())

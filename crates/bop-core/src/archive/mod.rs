@@ -17,6 +17,7 @@ use crate::repo::git::Oid;
 const MAX_BYTES: u64 = 2048 * MIB;
 const MAX_FILES: usize = 10_000;
 const BUNDLE: &str = "branch.bundle";
+
 /// A job that has been exported or imported.
 pub struct Shipment {
     /// First to last.

@@ -118,6 +118,7 @@ impl ServiceLock {
     pub fn is_in_place(&self) -> Result<bool> {
         self.flock.is_at(&self.dir)
     }
+
     /// Gives the lock up. One that is only dropped is left for the next owner to reclaim.
     pub fn release(self) -> Result<()> {
         let _turn = Flock::wait(self.dir.parent().unwrap_or(Path::new(".")))?;

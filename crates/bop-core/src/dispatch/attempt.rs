@@ -51,9 +51,7 @@ impl Ending {
             start_commit: None,
             commit: None,
             changed: false,
-
             notes: Vec::new(),
-
             summary: None,
         }
     }

@@ -55,9 +55,7 @@ pub(super) fn reap(
         process::end_marked(&run.run_id)?;
     }
     // A power cut can take the lease with it, so a card that says what follows it is believed without one.
-    let meta = &card.meta;
-    let is_decided =
-        meta.next.is_some() || meta.failure_reason.is_some() || meta.status() == Some(StageStatus::Done);
+    let is_decided = card.meta.is_decided() || card.meta.status() == Some(StageStatus::Done);
     if last_run.is_some_and(|run| {
         run.outcome.is_some() && (is_decided || lease.is_some_and(|lease| lease.run_id == run.run_id))
     }) {

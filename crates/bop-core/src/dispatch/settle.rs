@@ -101,7 +101,6 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
         run.close(ending.outcome, ending.report);
         run.start_commit = ending.start_commit.or(run.start_commit.take());
         run.end_commit = ending.commit.clone();
-
         run.reason = Some(ending.reason).filter(|reason| !reason.is_empty()).or(overrun);
         factory.record(Event::RunEnded {
             id: card.job().to_owned(),
@@ -124,11 +123,15 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
 
 /// The files that conflicted, and that the card's run has left as they were.
 fn conflicts_left(factory: &Factory, card: &Card) -> Result<Vec<String>> {
+    if card.meta.conflicts.is_empty() {
+        return Ok(Vec::new());
+    }
     let (git, mut left) = (factory.repo.git(), Vec::new());
     let start = card.meta.runs.last().and_then(|run| run.start_commit.as_ref());
+    let head = git.branch(&card.branch())?;
     for file in &card.meta.conflicts {
-        match start.zip(git.branch(&card.branch())?) {
-            Some((start, head)) if git.entry(start, file)? != git.entry(&head, file)? => {}
+        match start.zip(head.as_ref()) {
+            Some((start, head)) if git.entry(start, file)? != git.entry(head, file)? => {}
             _ => left.push(file.clone()),
         }
     }

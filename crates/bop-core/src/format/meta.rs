@@ -299,6 +299,11 @@ impl Meta {
         self.stage() == REVIEW_STAGE
     }
 
+    /// Whether the card says what follows it: another card, or failure.
+    pub fn is_decided(&self) -> bool {
+        self.next.is_some() || self.failure_reason.is_some()
+    }
+
     /// The current stage's cap on output tokens.
     pub fn budget(&self) -> Option<u64> {
         self.stage_budgets.get(self.stage()).copied().filter(|&budget| budget > 0)

@@ -116,7 +116,7 @@ impl Candidate {
                 files.iter().take(1000).map(|file| format!("- {file}")).collect::<Vec<_>>().join("\n");
             Ok(Merged::Refused { reason: format!("{what} in {}", some_of(files)), findings })
         };
-        let tree = match git.merge(&git.grafted(base, head, self.card.meta.base_commit.as_deref())?, head)? {
+        let tree = match git.merge_since(base, head, self.card.meta.base_commit.as_deref())? {
             Merge::Clean(tree) => tree,
             Merge::Conflicted(_, files) => {
                 return refused(format!("merge conflict with {}", factory.repo.target), &files);

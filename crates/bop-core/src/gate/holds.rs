@@ -18,6 +18,7 @@ const POLL: Duration = Duration::from_secs(2);
 /// Trying a red target again costs a run of the checks, so the wait doubles between these.
 const FIRST_BACKOFF: Duration = Duration::from_secs(15);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
+
 /// When a held job is looked at again, apart from when its card or the settings change.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Retry {

@@ -55,8 +55,7 @@ fn hands_off(index: &Index, card: &Card) -> bool {
 
 /// Whether the card's last stage is done and nothing has been decided against it.
 pub(crate) fn is_finished(card: &Card) -> bool {
-    let meta = &card.meta;
-    meta.next.is_none() && meta.next_stage().is_none() && meta.failure_reason.is_none()
+    !card.meta.is_decided() && card.meta.next_stage().is_none()
 }
 
 fn finished_jobs(index: &Index) -> impl Iterator<Item = &Card> {
@@ -127,9 +126,11 @@ impl Gate {
     /// Does what follows a card that another worker has finished, or whose sequel a crash cut short.
     fn send_on(&mut self, shift: &mut Shift, card: &Card) -> Result<()> {
         let mut attempt = || {
-            let is_decided = card.meta.next.is_some() || card.meta.failure_reason.is_some();
-            let sequel =
-                if is_decided { None } else { job::rejection_by_review(card)?.or(Some(Sequel::Advance)) };
+            let sequel = if card.meta.is_decided() {
+                None
+            } else {
+                job::rejection_by_review(card)?.or(Some(Sequel::Advance))
+            };
             self.conclude(shift, card, sequel.as_ref(), None)
         };
         attempt().or_else(|error| {

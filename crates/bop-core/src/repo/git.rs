@@ -255,6 +255,11 @@ impl Git {
         }
     }
 
+    /// Merges into `tip` just what `head` has changed since `base`.
+    pub fn merge_since(&self, tip: &str, head: &str, base: Option<&str>) -> Result<Merge> {
+        self.merge(&self.grafted(tip, head, base)?, head)
+    }
+
     /// What to merge `head` with so as to bring just its changes since `base` to `tip`. If the target has been
     /// rewritten, git would go further back, and take what the user has amended or dropped for part of the job.
     pub fn grafted(&self, tip: &str, head: &str, base: Option<&str>) -> Result<Oid> {

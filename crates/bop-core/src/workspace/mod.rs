@@ -10,7 +10,6 @@
 mod environment;
 mod fill;
 mod mirror;
-
 mod sandbox;
 mod save;
 mod snapshot;

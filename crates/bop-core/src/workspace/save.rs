@@ -166,9 +166,7 @@ impl Destination {
             if git.tree_of(tip)? == git.tree_of(&commit)? {
                 return Ok(Saved { commit: Some(tip.clone()), notes, ..Saved::default() });
             }
-            if let git::Merge::Clean(tree) =
-                git.merge(&git.grafted(tip, &commit, self.branch_tip.as_deref())?, &commit)?
-            {
+            if let git::Merge::Clean(tree) = git.merge_since(tip, &commit, self.branch_tip.as_deref())? {
                 let merged =
                     git.commit(&tree, &[tip, &commit], "Merge what was committed during the run\n", false)?;
                 git.move_ref(&branch_ref(branch), Some(tip), &merged, "bop: save")?;

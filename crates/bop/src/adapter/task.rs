@@ -58,7 +58,6 @@ impl Task {
             progress: Progress::new(budget.context("BOP_TOKEN_BUDGET must be a whole number of tokens")?),
             prompt_file: args.prompt_file,
             timeout: args.timeout_seconds.map(Duration::from_secs),
-
             signal,
         })
     }

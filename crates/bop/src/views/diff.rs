@@ -38,12 +38,10 @@ impl Diff {
                     None => (tip.clone(), tip, Vec::new()),
                 }
             }
-            (None, Some(head)) => {
-                match git.merge(&git.grafted(&tip, head, card.meta.base_commit.as_deref())?, head)? {
-                    Merge::Clean(tree) => (tip, tree, Vec::new()),
-                    Merge::Conflicted(tree, files) => (tip, tree, files),
-                }
-            }
+            (None, Some(head)) => match git.merge_since(&tip, head, card.meta.base_commit.as_deref())? {
+                Merge::Clean(tree) => (tip, tree, Vec::new()),
+                Merge::Conflicted(tree, files) => (tip, tree, files),
+            },
         };
         let form = if stat { "--stat" } else { "--patch" };
         let patch =

@@ -276,6 +276,7 @@ impl Work {
         }
         Ok(())
     }
+
     /// In the pod: writes the work to the file `to`. What cannot travel fails a run that has ended, and keeps as
     /// little else as possible from travelling.
     pub fn pack(mut self, order: &Order, to: &Path) -> Result<()> {
