@@ -29,7 +29,8 @@ Description={description} (bop factory status)
 StartLimitIntervalSec=0
 
 [Service]
-Type=exec
+# A service exits at once while a `bop run` has its lock, which Type=exec can take for a failed start.
+Type=simple
 ExecStart={program}{args}
 {variables}StandardOutput=append:{log}
 Restart=always
