@@ -60,6 +60,15 @@ impl Tree {
         }
     }
 
+    /// Sends the command SIGINT, unless it has exited, and gives it `patience` to wind up.
+    pub fn interrupt(&mut self, patience: Duration) -> Result<()> {
+        if !self.exited && self.wait(Duration::ZERO)?.is_none() {
+            unless_gone(rustix::process::kill_process(self.root, Signal::INT))?;
+            self.wait(patience)?;
+        }
+        Ok(())
+    }
+
     /// Waits for the command, then ends the tree. Every `tick`, `interrupt` is told how long the command has
     /// had by a [`Stopwatch`], and may give a reason to end it early.
     pub fn supervise<Reason>(

@@ -26,6 +26,8 @@ const LINE_BYTES: usize = 4 << 20;
 /// How long the pipes may stay open after the last process that could be found has gone.
 const DRAIN: Duration = Duration::from_secs(2);
 
+/// How long a program has after SIGINT. That makes claude say what the run has cost, which SIGTERM does not.
+const WIND_UP: Duration = Duration::from_secs(1);
 const LOGIN_PATIENCE: Duration = Duration::from_secs(20);
 
 /// An agent's program. It has the adapter's name, and takes the prompt on its standard input.
@@ -85,7 +87,7 @@ impl Cli {
         let mut transcript = Transcript::new((self.reader)(&task.stage));
         let ending = watch(task, &mut tree, &chunks, &mut transcript);
         // A program that is being ended still writes, and must not block on a full pipe.
-        let ender = thread::spawn(move || tree.end());
+        let ender = thread::spawn(move || tree.interrupt(WIND_UP).and(tree.end()));
         let drained = transcript.drain(&chunks, &mut task.progress, || ender.is_finished());
         ender.join().expect("ending a tree does not panic")?;
         drained?;

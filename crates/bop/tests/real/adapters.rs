@@ -99,6 +99,7 @@ fn a_run_past_its_budget_is_stopped_in_the_middle() {
 
         assert!(report.reason.unwrap().contains("budget of 10 output tokens"), "{cli}");
         assert_eq!((report.spent.input, report.spent.output), (Some(100), Some(20)), "{cli}");
+        assert_eq!(report.spent.cost, (cli == "claude").then_some(0.0004));
     }
 }
 
