@@ -68,6 +68,9 @@ const CACHES: [(&str, &[&str]); 12] = [
     ("golangci-lint", &["$CACHE/golangci-lint"]),
 ];
 
+const GRADLE_HOME: &str = "GRADLE_USER_HOME";
+const GRADLE_SETTINGS: [&str; 4] = ["gradle.properties", "init.gradle", "init.gradle.kts", "init.d"];
+
 /// What one command needs beyond its workspace.
 #[derive(Debug, Default)]
 pub struct Access {
@@ -80,8 +83,11 @@ impl Workspace<'_> {
     /// A command that runs `program` in the workspace, confined if that can be done.
     pub fn command(&self, program: &Path, access: &Access) -> Result<Command> {
         let Factory { confinement, machine, repo, settings, .. } = self.factory;
-        let rules = if confinement.is_on() { self.rules(program, access)? } else { Rules::default() };
+        let mut rules = if confinement.is_on() { self.rules(program, access)? } else { Rules::default() };
+        let gradle_home = if confinement.is_on() { self.gradle_home(&rules)? } else { None };
+        rules.add(Rule::Writable, &gradle_home);
         let mut command = confinement.command(program, rules, &self.tree, &self.slot.dir)?;
+        command.envs(gradle_home.map(|home| (GRADLE_HOME, home)));
         environment::aim(&mut command, &machine.home, &repo.at.root, &self.tree)?;
         command.env("BOP_SLOT", self.slot.number.to_string()).env_remove("BOP_CONFINED");
         if confinement.is_on() {
@@ -94,6 +100,23 @@ impl Workspace<'_> {
             command.env("BOP_CONFINED", "1");
         }
         Ok(command)
+    }
+
+    /// Gradle does not start without writing to its home, which holds programs and scripts that later run
+    /// unconfined. So each slot has one of its own, with links to the user's settings.
+    fn gradle_home(&self, rules: &Rules) -> Result<Option<PathBuf>> {
+        let users = env::var_os(GRADLE_HOME).map_or(self.factory.machine.home.join(".gradle"), PathBuf::from);
+        let is_used = users.is_dir() || self.tree.join("gradlew").exists();
+        if !is_used || rules.of(&users) == Some(Rule::Writable) {
+            return Ok(None);
+        }
+        let own = self.slot.dir.join(".gradle");
+        fs_err::create_dir_all(&own)?;
+        for name in GRADLE_SETTINGS {
+            disk::remove(&own.join(name))?;
+            fs_err::os::unix::fs::symlink(users.join(name), own.join(name))?;
+        }
+        Ok(Some(own))
     }
 
     /// Of two rules for one path, the later wins.

@@ -323,6 +323,25 @@ fn files_that_an_agent_shut_itself_out_of_are_saved(user: User) {
 }
 
 #[test]
+fn gradle_gets_a_home_of_its_own_with_the_users_settings_unless_theirs_is_granted() {
+    let world = World::new();
+    world.sh("mkdir ~/.gradle; echo mirror > ~/.gradle/gradle.properties");
+    world.implementer(
+        r#"home=${GRADLE_USER_HOME:-$HOME/.gradle}
+        touch "$home/lock" && cat "$home/gradle.properties" > $BOP_JOB_ID
+        [ $BOP_JOB_ID = b ] || ! echo changed > "$home/gradle.properties""#,
+    );
+    User::Root.land(&world, json!({}));
+    assert_eq!(world.sh("cat a ~/.gradle/*"), "mirror\nmirror");
+    assert!(!world.home.join(".gradle/lock").exists());
+
+    world.configure("sandbox.writable = ['~/.gradle', '../shared']");
+    world.card("b", json!({}));
+    world.ok(&["run"]);
+    assert!(world.home.join(".gradle/lock").exists());
+}
+
+#[test]
 fn a_tool_behind_a_link_in_a_private_folder_is_found() {
     let mut world = World::new();
     let links = tempfile::tempdir().unwrap();
