@@ -28,7 +28,7 @@ pub fn dispatcher(
 ) -> Result<()> {
     let mut dispatcher = Dispatcher::new(board, max_workers);
     serve(Service::Dispatcher, board, machine, mode, log, |shift| dispatcher.tick(shift))?;
-    if mode == Mode::Once { dispatcher.verdict() } else { Ok(()) }
+    if mode == Mode::Once { dispatcher.faults.verdict() } else { Ok(()) }
 }
 
 /// With `only`, the gate sees to that card and leaves the others as they are.

@@ -4,7 +4,7 @@
 //! `stdout.log`, so nothing that writes a log knows of this, and at every step each byte is read once.
 
 use std::fs::Metadata;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -24,6 +24,11 @@ pub const NAMES: [&str; 4] = ["setup.log", "stdout.log", "stderr.log", "gate.log
 const BLOCK: u64 = 4 * KIB;
 /// The end of a compressed log is found by reading up to it, and one from an archive could be endless.
 const MAX_INFLATED: u64 = 4096 * MIB;
+
+pub fn append(card: &Card, name: &str, text: &str) -> Result<()> {
+    fs_err::create_dir_all(card.logs())?;
+    Ok(disk::append_to(&card.logs().join(name))?.write_all(text.as_bytes())?)
+}
 
 /// The numbered pieces of a log, oldest first, each by the name that it has when it is not compressed.
 fn older_pieces(log: &Path) -> Vec<PathBuf> {

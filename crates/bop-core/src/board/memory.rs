@@ -38,7 +38,9 @@ pub fn recall(board: &Board) -> Result<String> {
     let mut shown: Vec<String> = Vec::new();
     let mut room = MAX_SHOWN_CHARS;
     for note in notes(board)? {
-        let text = disk::read_tail(&fs_err::canonicalize(note.path)?, 0, 64 * KIB)?.unwrap_or_default();
+        // A landing may drop an old note meanwhile.
+        let Some(path) = disk::if_found(fs_err::canonicalize(note.path))? else { continue };
+        let text = disk::read_tail(&path, 0, 64 * KIB)?.unwrap_or_default();
         let text = shorten(text.trim(), MAX_SHOWN_CHARS);
         if !text.is_empty() && !shown.contains(&text) {
             let Some(left) = room.checked_sub(text.chars().count()) else { break };

@@ -19,6 +19,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -147,6 +148,23 @@ impl Board {
             disk::write(&ignore, "*\n")?;
         }
         Ok(path)
+    }
+
+    /// Changes a record among bop's own state whose loss costs only time. Writers take turns.
+    pub(crate) fn change_state<Record: Default + Serialize + DeserializeOwned, T>(
+        &self,
+        name: &str,
+        change: impl FnOnce(&mut Record) -> T,
+    ) -> Result<T> {
+        let path = self.prepare_state(name)?;
+        let _turn = Flock::wait(&self.state_path(""))?;
+        let mut record = disk::read_cache(&path).unwrap_or_default();
+        let before = disk::json(&record)?;
+        let result = change(&mut record);
+        if disk::json(&record)? != before {
+            disk::write(&path, disk::json(&record)?)?;
+        }
+        Ok(result)
     }
 
     /// Waits for the lock on a folder among bop's own state.

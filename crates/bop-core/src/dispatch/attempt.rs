@@ -19,7 +19,7 @@ use crate::format::report::{Report, timed_out};
 use crate::format::{shorten, text};
 use crate::process;
 use crate::repo::git::Oid;
-use crate::workspace::{Access, Saved, Stop, Workspace};
+use crate::workspace::{Access, Saved, Stop, Workspace, setup};
 
 /// A built-in adapter keeps the time itself, and can tell a timeout from a provider that made it wait.
 const BUILTIN_LEEWAY: Duration = Duration::from_secs(5);
@@ -40,6 +40,8 @@ pub struct Ending {
     pub notes: Vec<String>,
     /// What the agent said of its work.
     pub summary: Option<String>,
+    /// How set-up failed on the bare target, if that is what ended the run.
+    pub setup_failure: Option<String>,
 }
 
 impl Ending {
@@ -53,6 +55,7 @@ impl Ending {
             changed: false,
             notes: Vec::new(),
             summary: None,
+            setup_failure: None,
         }
     }
 }
@@ -89,7 +92,9 @@ impl Attempt<'_> {
             let advice = "; `bop logs` has its output, and it may need a folder in `sandbox.writable`";
             let advice =
                 if outcome == Outcome::Failed && self.factory.confinement.is_on() { advice } else { "" };
-            return Ok(Ending::new(outcome, format!("set-up failed: {reason}{advice}")));
+            let ending = Ending::new(outcome, format!("set-up failed: {reason}{advice}"));
+            let has_failed = matches!(outcome, Outcome::Failed | Outcome::Timeout);
+            return Ok(Ending { setup_failure: has_failed.then_some(reason), ..ending });
         }
         let card = self.card;
         let [prompt, stdout, stderr] =
@@ -140,14 +145,17 @@ impl Attempt<'_> {
     fn prepare(&self, workspace: &mut Workspace) -> Result<Option<Stop>> {
         let Route { start, target_tip, .. } = self.route;
         match self.set_up(workspace, start)? {
-            Some((Outcome::Failed, _)) if start != target_tip => {}
+            Some((Outcome::Failed | Outcome::Timeout, _)) => workspace.drop_caches()?,
             other => return Ok(other),
         }
-        if let Some(stop) = self.set_up(workspace, target_tip)? {
-            return Ok(Some(stop));
+        let on_target = self.set_up(workspace, target_tip)?;
+        if on_target.is_some() || start == target_tip {
+            return Ok(on_target);
         }
         match self.set_up(workspace, start)? {
-            Some((Outcome::Failed, reason)) => prompt::add_broken_setup(self.card, &reason).map(|()| None),
+            Some((Outcome::Failed | Outcome::Timeout, reason)) => {
+                prompt::add_broken_setup(self.card, &reason).map(|()| None)
+            }
             other => Ok(other),
         }
     }
@@ -172,6 +180,9 @@ impl Attempt<'_> {
         }
         if !lines.is_empty() {
             workspace.note_setup()?;
+        }
+        if failure.is_none() && commit == self.route.target_tip {
+            setup::note_success(self.factory, commit)?;
         }
         Ok(failure)
     }

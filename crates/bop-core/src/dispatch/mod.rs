@@ -2,31 +2,36 @@
 
 mod attempt;
 pub mod cluster;
+mod faults;
 pub mod lease;
 mod patrol;
 pub mod plan;
 mod prompt;
 pub mod providers;
 pub(crate) mod reap;
+pub mod rests;
 mod route;
 pub mod runner;
 mod settle;
+mod stuck;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::process::Output;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{io, thread};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
+use self::faults::{Faults, RETRY};
 use self::patrol::{PATROL, Patrol};
 use self::plan::{Plan, Planner, Until};
-use self::providers::{Adapter, Rest, Rests};
+use self::providers::Adapter;
+use self::rests::Rests;
 use self::runner::Order;
-
 pub(crate) use self::settle::KILLED;
+use self::stuck::Stuck;
 use crate::board::card::Card;
 use crate::board::index::Index;
 use crate::board::journal::Today;
@@ -41,11 +46,6 @@ use crate::workspace::Workspace;
 
 /// How long the dispatcher waits for orphans to be reaped before it turns to other cards.
 const REAP_PATIENCE: Duration = Duration::from_secs(3);
-/// A card made by hand is incomplete for a moment, which is nothing to tell the user about.
-const SETTLING: Duration = Duration::from_secs(3);
-const RETRY: Duration = Duration::from_secs(1);
-/// After this many errors of its own with a card, the dispatcher tells the user, and no longer waits for it.
-const MAX_ERRORS: u32 = 3;
 
 /// Whether a card is running, can start, or will when a cooldown ends.
 pub(crate) fn has_work(factory: &Factory, index: &Index) -> Result<bool> {
@@ -68,20 +68,12 @@ pub(crate) struct Dispatcher {
     exited: Sender<(String, io::Result<Output>)>,
     exits: Receiver<(String, io::Result<Output>)>,
     patrol: Patrol,
-    errors: HashMap<String, Trouble>,
-    /// Since when each reason that needs the user has held.
-    stuck: HashMap<(Option<String>, String), Instant>,
+    pub faults: Faults,
+    stuck: Stuck,
     salvaged: bool,
     started_any: bool,
     /// How many cards were in `done/` when the dispatcher was last idle.
     done: Option<usize>,
-}
-
-/// An error of bop's own with one card, such as a folder that it may not write to.
-struct Trouble {
-    reason: String,
-    count: u32,
-    retry_at: Instant,
 }
 
 impl Dispatcher {
@@ -94,17 +86,12 @@ impl Dispatcher {
             exited,
             exits,
             patrol: Patrol::default(),
-            errors: HashMap::new(),
-            stuck: HashMap::new(),
+            faults: Faults::default(),
+            stuck: Stuck::default(),
             salvaged: false,
             started_any: false,
             done: None,
         }
-    }
-
-    /// Fails if bop itself has, with a card.
-    pub fn verdict(&self) -> Result<()> {
-        self.errors.iter().try_for_each(|(id, error)| bail!("{id}: {}", error.reason))
     }
 
     pub fn tick(&mut self, shift: &mut Shift) -> Result<Next> {
@@ -147,20 +134,14 @@ impl Dispatcher {
     fn start_up(shift: &Shift) -> Result<()> {
         let factory = &shift.factory;
         Rests::user_is_back(&factory.board)?;
-        factory
-            .settings
-            .warnings
-            .iter()
-            .chain(&factory.board.strays()?)
-            .for_each(|warning| shift.log.warn(warning));
+        let mut warnings = [factory.settings.warnings.clone(), factory.board.strays()?].concat();
         if let Err(error) = factory.repo.at.exclude_cards(&factory.board) {
-            shift
-                .log
-                .warn(&format!("on a branch without the board, git may not ignore its cards: {error:#}"));
+            warnings.push(format!("on a branch without the board, git may not ignore its cards: {error:#}"));
         }
         if let Confinement::Missing(advice) = &factory.confinement {
-            shift.log.warn(&format!("adapters and checks run unconfined: {advice}"));
+            warnings.push(format!("adapters and checks run unconfined: {advice}"));
         }
+        warnings.iter().for_each(|warning| shift.log.warn(warning));
         Ok(())
     }
 
@@ -191,10 +172,10 @@ impl Dispatcher {
             match card {
                 Some(card) if output.status.code().is_some_and(|code| code != 0) => {
                     let said = String::from_utf8_lossy(&output.stderr);
-                    self.blame(shift, &card, said.trim().trim_start_matches("error: "))?;
+                    self.faults.blame(shift, &card, said.trim().trim_start_matches("error: "))?;
                 }
                 Some(card) if output.status.success() => {
-                    self.absolve(shift, &card)?;
+                    self.faults.absolve(shift, &card)?;
                     shift.log.info(&outcome_line(&card));
                 }
                 _ if output.status.success() => {}
@@ -204,36 +185,9 @@ impl Dispatcher {
         Ok(unsettled)
     }
 
-    fn blame(&mut self, shift: &mut Shift, card: &Card, reason: &str) -> Result<()> {
-        let id = &card.id;
-        let last = self.errors.remove(id);
-        if last.as_ref().is_none_or(|last| last.reason != reason) {
-            shift.log.warn(&format!("{id}: {reason}"));
-        }
-        // A full disk passes, however long that takes.
-        let count =
-            if shift.factory.full_disk().is_some() { 0 } else { last.map_or(0, |last| last.count) + 1 };
-        let retry_at = Instant::now() + RETRY * count.clamp(1, 30);
-        self.errors.insert(id.to_owned(), Trouble { reason: reason.to_owned(), count, retry_at });
-        if count >= MAX_ERRORS {
-            trouble::note(&shift.factory.board, card, reason)?;
-            shift.needs_user(Some(id), reason)?;
-        }
-        Ok(())
-    }
-
-    fn absolve(&mut self, shift: &Shift, card: &Card) -> Result<()> {
-        self.errors.remove(&card.id);
-        trouble::clear(&shift.factory.board, &card.id)
-    }
-
-    fn is_backing_off(&self, card: &Card) -> bool {
-        self.errors.get(&card.id).is_some_and(|error| error.retry_at > Instant::now())
-    }
-
     fn reap_orphans(&mut self, shift: &mut Shift) -> Result<()> {
         let mut orphans = self.patrol.orphans(&shift.factory, &shift.watch.index);
-        orphans.retain(|orphan| !self.is_backing_off(&orphan.card));
+        orphans.retain(|orphan| !self.faults.is_backing_off(&orphan.card));
         // With one card to see to, there is no other that could be kept waiting.
         let patience = if shift.mode == Mode::Once { Duration::MAX } else { REAP_PATIENCE };
         for (card, reaped) in self.patrol.reap(&shift.factory, orphans, patience)? {
@@ -241,25 +195,27 @@ impl Dispatcher {
                 Ok(false) => {}
                 Ok(true) => {
                     shift.log.info(&format!("{}: its runner is gone; its work is saved", card.id));
-                    self.absolve(shift, &card)?;
+                    self.faults.absolve(shift, &card)?;
                     shift.watch.rescan()?;
                 }
-                Err(error) => self.blame(shift, &card, &format!("{error:#}"))?,
+                Err(error) => self.faults.blame(shift, &card, &format!("{error:#}"))?,
             }
         }
         Ok(())
     }
 
-    /// Fills the free workers. Returns how long until a waiting card may be ready.
-    fn start_ready_cards(&mut self, shift: &mut Shift) -> Result<Option<Duration>> {
-        let index = &shift.watch.index;
-        let adopted = index
-            .cards(State::Running)
-            .filter(|card| card.problem.is_none() && !self.launched.contains_key(&card.id));
+    fn free_workers(&self, shift: &Shift) -> usize {
+        let running = shift.watch.index.cards(State::Running);
+        let adopted = running.filter(|card| card.problem.is_none() && !self.launched.contains_key(&card.id));
         let max_workers = self.max_workers.unwrap_or(shift.factory.settings.config.max_workers.get());
         let free = max_workers.saturating_sub(self.launched.len() + adopted.count());
-        let free = if shift.mode == Mode::Once { free.min(1) } else { free };
-        if free == 0 || index.cards(State::Pending).len() == 0 {
+        if shift.mode == Mode::Once { free.min(1) } else { free }
+    }
+
+    /// Fills the free workers. Returns how long until a waiting card may be ready.
+    fn start_ready_cards(&mut self, shift: &mut Shift) -> Result<Option<Duration>> {
+        let free = self.free_workers(shift);
+        if free == 0 || shift.watch.index.cards(State::Pending).len() == 0 {
             shift.watch.watch_inside(Vec::new())?;
             return Ok(None);
         }
@@ -272,7 +228,7 @@ impl Dispatcher {
         let (mut ready, mut watched, mut patience) = (Vec::new(), Vec::new(), Vec::new());
         let mut stuck = HashSet::new();
         for card in index.cards(State::Pending).filter(|card| !self.launched.contains_key(&card.id)) {
-            if self.is_backing_off(card) {
+            if self.faults.is_backing_off(card) {
                 patience.push(RETRY);
                 continue;
             }
@@ -298,46 +254,14 @@ impl Dispatcher {
         drop(planner);
 
         stuck.extend(shift.factory.full_disk().map(|full| (None, full)));
-        // Only a look at every card shows that a reason has passed, so that it is news if it comes again.
-        if ready.len() < free {
-            self.stuck
-                .keys()
-                .filter(|key| !stuck.contains(key))
-                .for_each(|(id, reason)| shift.forget(id.as_deref(), reason));
-        }
+        let has_seen_all = ready.len() < free;
         for (card, adapter) in ready {
             self.launch(shift, &card, adapter)?;
         }
         passed_over.iter().try_for_each(|reason| shift.needs_user(None, reason))?;
-        patience.extend(self.report_stuck(shift, stuck)?);
+        patience.extend(self.stuck.report(shift, stuck, has_seen_all)?);
         shift.watch.watch_inside(watched)?;
         Ok(patience.into_iter().min())
-    }
-
-    /// Tells the user of the reasons that have lasted. Returns when to look at the others again.
-    fn report_stuck(
-        &mut self,
-        shift: &mut Shift,
-        stuck: HashSet<(Option<String>, String)>,
-    ) -> Result<Option<Duration>> {
-        let before = std::mem::take(&mut self.stuck);
-        self.stuck = stuck
-            .into_iter()
-            .map(|key| (key.clone(), before.get(&key).copied().unwrap_or_else(Instant::now)))
-            .collect();
-        let mut patience = None;
-        // A runner has told of a provider that needs the user.
-        let rests = Vec::from_iter(Rests::read(&shift.factory.board).current().map(Rest::describe));
-        for ((id, reason), since) in &self.stuck {
-            let told = rests.iter().any(|rest| reason.contains(rest));
-            if id.is_some() && since.elapsed() < SETTLING && shift.mode == Mode::Forever {
-                patience = Some(SETTLING);
-            } else if !told {
-                shift.needs_user(id.as_deref(), reason)?;
-            }
-        }
-        // Nothing on the board changes when the user installs an agent, or when the day ends.
-        Ok(patience.or(self.stuck.keys().any(|(id, _)| id.is_none()).then_some(5 * RETRY)))
     }
 
     fn launch(&mut self, shift: &mut Shift, card: &Card, adapter: Adapter) -> Result<()> {

@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 
-use super::providers::{self, Adapter, MOCK, Rests, Unusable};
+use super::providers::{self, Adapter, MOCK, Unusable};
+use super::rests::{CLUSTER, Rest, Rests, SETUP};
 use crate::board::State;
 use crate::board::card::Card;
 use crate::board::index::Index;
@@ -15,6 +16,7 @@ use crate::format::config::{Config, Executor};
 use crate::format::text::typed;
 use crate::format::{self, names, some_of};
 use crate::repo::git::{Git, short};
+use crate::workspace::setup;
 
 #[derive(Clone, Debug)]
 pub enum Plan {
@@ -43,6 +45,38 @@ fn wait(until: Until, reason: String) -> Option<Wait> {
     Some(Wait { reason, until })
 }
 
+impl From<&Rest> for Wait {
+    fn from(rest: &Rest) -> Self {
+        let until = if rest.needs_user { Until::BoardFixed } else { Until::Time(rest.until) };
+        Self { reason: rest.describe(), until }
+    }
+}
+
+/// What keeps every card from starting.
+fn halt(factory: &Factory, git: &Git, rests: &Rests, today: &mut Today) -> Result<Option<Wait>> {
+    let (repo, config) = (&factory.repo, &factory.settings.config);
+    let tip = match repo.tip(git).or_else(|_| repo.refresh().and_then(|()| repo.tip(git))) {
+        Ok(tip) => tip,
+        Err(error) => return Ok(wait(Until::BoardFixed, format!("{error:#}"))),
+    };
+    let cluster = rests.of(CLUSTER).filter(|_| config.executor == Executor::Kubernetes);
+    // A new commit or another command is tried at once.
+    if let Some(rest) = cluster.or(rests.of(SETUP).filter(|_| setup::has_worked(factory, &tip))) {
+        return Ok(Some(rest.into()));
+    }
+    if let Some(cap) = config.max_cost_per_day
+        && today.usage(&factory.board)?.spent.cost.unwrap_or(0.0) >= cap
+    {
+        let reason = format!(
+            "today's runs have cost max_cost_per_day (${cap:.2} for {}); raise it in config.toml, or wait for midnight",
+            format::today()
+        );
+        return Ok(wait(Until::BoardFixed, reason));
+    }
+    let soon = Until::Time(format::now() + SignedDuration::from_secs(2));
+    Ok(factory.full_disk().and_then(|reason| wait(soon, reason)))
+}
+
 /// Plans for the board as it is at one moment.
 pub struct Planner<'a> {
     factory: &'a Factory,
@@ -51,7 +85,6 @@ pub struct Planner<'a> {
     rests: Rests,
     template_specs: Option<Vec<String>>,
     renamed: Option<Vec<Card>>,
-    /// What stops every card.
     halt: Option<Wait>,
     adapters: HashMap<(String, Option<String>), Result<Adapter, Unusable>>,
     /// Jobs from which no chain of dependencies leads to a cycle.
@@ -64,28 +97,8 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub fn new(factory: &'a Factory, index: &'a Index, today: &mut Today) -> Result<Self> {
-        let mut halt = factory
-            .full_disk()
-            .and_then(|reason| wait(Until::Time(format::now() + SignedDuration::from_secs(2)), reason));
-        if let Some(cap) = factory.settings.config.max_cost_per_day
-            && today.usage(&factory.board)?.spent.cost.unwrap_or(0.0) >= cap
-        {
-            let reason = format!(
-                "today's runs have cost max_cost_per_day (${cap:.2} for {}); raise it in config.toml, or wait for midnight",
-                format::today()
-            );
-            halt = wait(Until::BoardFixed, reason);
-        }
-        let (repo, git) = (&factory.repo, factory.repo.git());
-        if let Err(error) = repo.tip(&git).or_else(|_| repo.refresh().and_then(|()| repo.tip(&git))) {
-            halt = wait(Until::BoardFixed, format!("{error:#}"));
-        }
-        let rests = Rests::read(&factory.board);
-        if let Some(rest) = rests.of(&Adapter::cluster())
-            && factory.settings.config.executor == Executor::Kubernetes
-        {
-            halt = wait(Until::BoardFixed, rest.describe());
-        }
+        let (git, rests) = (factory.repo.git(), Rests::read(&factory.board));
+        let halt = halt(factory, &git, &rests, today)?;
         Ok(Self {
             factory,
             index,
@@ -261,7 +274,7 @@ impl<'a> Planner<'a> {
             let resolve = || Adapter::resolve(factory, name, model.map(String::as_str));
             match self.adapters.entry((name.to_owned(), model.cloned())).or_insert_with(resolve) {
                 Err(why) => unusable.push(why.clone()),
-                Ok(adapter) => match self.rests.of(adapter) {
+                Ok(adapter) => match self.rests.of(adapter.resting()) {
                     None => {
                         self.passed_over
                             .extend(unusable.into_iter().filter(|_| !is_stock).map(|why| why.reason));

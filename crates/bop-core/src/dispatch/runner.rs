@@ -16,8 +16,9 @@ use super::attempt::{Attempt, Ending, read_report};
 use super::cluster::{self, Remote};
 use super::lease::{HEARTBEAT, Lease};
 use super::prompt;
-use super::providers::{Adapter, Rests};
+use super::providers::Adapter;
 use super::reap;
+use super::rests::{CLUSTER, Resting, Rests, SETUP};
 use super::route::Route;
 use super::settle::{self, note};
 use crate::board::State;
@@ -32,7 +33,10 @@ use crate::format::{self, names};
 use crate::machine::Machine;
 use crate::process::{self, StopSignal};
 use crate::repo::git::Git;
-use crate::workspace::{Saved, Workspace};
+use crate::workspace::{Saved, Workspace, setup};
+
+/// For how many rests set-up is waited for before the user is needed. They add up to a quarter of an hour.
+const SETUP_RESTS: u32 = 4;
 
 /// What the dispatcher hands a runner, on its standard input.
 #[derive(Debug, Serialize, Deserialize)]
@@ -195,7 +199,11 @@ impl Runner<'_> {
                 ending.notes = notes;
             }
         }
-        self.update_rests(&ending)?;
+        match ending.outcome {
+            Outcome::RateLimited => self.rest(self.adapter.resting(), &ending.report, &ending.reason)?,
+            Outcome::Success => Rests::served(&factory.board, &[self.adapter.resting(), CLUSTER, SETUP])?,
+            _ => self.wait_out_setup(&route, &mut ending)?,
+        }
         Ok(ending)
     }
 
@@ -224,24 +232,25 @@ impl Runner<'_> {
     fn end_with(&self, error: anyhow::Error) -> Ending {
         let Some(cluster::Refusal(reason)) = error.downcast_ref() else { return error.into() };
         let report = Report { needs_user: Some(true), ..Report::default() };
-        let rested = self.rest(&Adapter::cluster(), &report, reason);
+        let rested = self.rest(CLUSTER, &report, reason);
         rested.map_or_else(Ending::from, |()| Ending::new(Outcome::Interrupted, reason.clone()))
     }
 
-    fn update_rests(&self, ending: &Ending) -> Result<()> {
-        let (board, used) = (&self.factory.board, [self.adapter, &Adapter::cluster()]);
-        match ending.outcome {
-            Outcome::RateLimited => self.rest(self.adapter, &ending.report, &ending.reason),
-            Outcome::Success if Rests::read(board).knows(&used) => {
-                Rests::change(board, |rests| rests.served(&used))
-            }
-            _ => Ok(()),
+    /// The same goes for set-up that fails where it has worked.
+    fn wait_out_setup(&self, route: &Route, ending: &mut Ending) -> Result<()> {
+        let Some(failure) = &ending.setup_failure else { return Ok(()) };
+        let commits = [&route.target_tip, &self.factory.repo.tip(&self.git)?];
+        if commits.iter().all(|commit| setup::has_worked(self.factory, commit)) {
+            let needs_user = Some(Rests::read(&self.factory.board).has_taken(SETUP, SETUP_RESTS));
+            self.rest(SETUP, &Report { needs_user, ..Report::default() }, failure)?;
+            ending.outcome = Outcome::Interrupted;
         }
+        Ok(())
     }
 
-    fn rest(&self, adapter: &Adapter, report: &Report, reason: &str) -> Result<()> {
+    fn rest(&self, who: Resting, report: &Report, reason: &str) -> Result<()> {
         let untold =
-            Rests::change(&self.factory.board, |rests| rests.strike(adapter, report, reason, format::now()))?;
+            Rests::change(&self.factory.board, |rests| rests.strike(who, report, reason, format::now()))?;
         untold.map_or(Ok(()), |rest| {
             self.factory.record(Event::NeedsUser { id: None, reason: rest.describe() })
         })

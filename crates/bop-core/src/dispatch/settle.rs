@@ -1,17 +1,16 @@
 //! The end of a run: what it leads to, and how its card leaves `running/`.
 
-use std::io::Write;
-
 use anyhow::Result;
 
 use super::attempt::Ending;
 use crate::board::card::{Card, Locked};
 use crate::board::job::{self, Sequel};
 use crate::board::journal::Event;
-use crate::board::{State, backlog};
+use crate::board::{State, backlog, logs};
 use crate::disk;
 use crate::factory::Factory;
 use crate::format::meta::{IMPLEMENT_STAGE, Meta, Outcome};
+use crate::format::report::Verdict;
 use crate::format::some_of;
 
 /// In `logs/`, it says that the user wants the run ended, to the runner and to whoever reaps it.
@@ -21,9 +20,8 @@ const MAX_DEATHS: u32 = 3;
 /// Adds lines of bop's own to the card's log.
 pub(super) fn note(card: &Card, lines: &[String]) -> Result<()> {
     if !lines.is_empty() && card.dir.is_dir() {
-        fs_err::create_dir_all(card.logs())?;
         let text: String = lines.iter().map(|line| format!("bop: {line}\n")).collect();
-        disk::append_to(&card.logs().join("stderr.log"))?.write_all(text.as_bytes())?;
+        logs::append(card, "stderr.log", &text)?;
     }
     Ok(())
 }
@@ -94,14 +92,12 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
     let mut meta = Meta { dealt, ..card.meta.clone() };
     let rejection = if ending.outcome == Outcome::Success { job::rejection_by_review(&card)? } else { None };
     let sequel = rejection.unwrap_or_else(|| sequel(&meta, &ending));
-    let budget = meta.budget();
     if let Some(run) = meta.runs.last_mut().filter(|run| run.outcome.is_none()) {
-        let overrun = ending.report.spent.output.zip(budget).filter(|(used, budget)| used > budget);
-        let overrun = overrun.map(|(used, budget)| format!("over budget: {used} output tokens of {budget}"));
+        let remark = remark(&card, &ending)?;
         run.close(ending.outcome, ending.report);
         run.start_commit = ending.start_commit.or(run.start_commit.take());
         run.end_commit = ending.commit.clone();
-        run.reason = Some(ending.reason).filter(|reason| !reason.is_empty()).or(overrun);
+        run.reason = Some(ending.reason).filter(|reason| !reason.is_empty()).or(remark);
         factory.record(Event::RunEnded {
             id: card.job().to_owned(),
             card: card.id.clone(),
@@ -119,6 +115,17 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
     meta.conflicts = conflicts_left(factory, &card)?;
     job::conclude(&factory.board, &mut card, &sequel, |stored| *stored = meta)?;
     job::carry_on(&factory.board, &factory.settings.config, &mut card)
+}
+
+/// What the user should know of a run, although it does not fail it.
+fn remark(card: &Card, ending: &Ending) -> Result<Option<String>> {
+    let spent = ending.report.spent.output.zip(card.meta.budget());
+    if let Some((used, budget)) = spent.filter(|(used, budget)| used > budget) {
+        return Ok(Some(format!("over budget: {used} output tokens of {budget}")));
+    }
+    let has_reviewed = card.meta.reviews() && ending.outcome == Outcome::Success;
+    let is_mute = has_reviewed && card.result()?.is_none_or(|review| Verdict::of(&review).is_none());
+    Ok(is_mute.then(|| "no verdict, so its exit status counts as a pass".into()))
 }
 
 /// The files that conflicted, and that the card's run has left as they were.

@@ -1,17 +1,16 @@
 //! Runs set-up and checks on one commit, in the gate's own workspace.
 
-use std::io::Write;
-
 use anyhow::Result;
 
 use crate::board::card::Card;
 use crate::board::job::Sequel;
+use crate::board::logs;
 use crate::disk::{self, KIB};
 use crate::factory::Factory;
 use crate::format::meta::Outcome;
 use crate::repo::git::{Git, short};
 use crate::shift::Log;
-use crate::workspace::Workspace;
+use crate::workspace::{Workspace, setup};
 use crate::{format, process};
 
 /// How much of the end of a command's output is kept on each card.
@@ -98,19 +97,22 @@ pub fn run(
                 .unwrap_or_default();
         transcript += &format!("$ {command}\n{output}bop: it {}\n", how.as_deref().unwrap_or("passed"));
         if let Some(how) = how {
-            let is_shared = config.workspace.setup.contains(command) || config.gate.checks.contains(command);
+            let is_setup = config.workspace.setup.contains(command);
+            if is_setup {
+                workspace.drop_caches()?;
+            }
+            let is_shared = is_setup || config.gate.checks.contains(command);
             checked = Checked::Failed(Failure { command: command.clone(), how, output, is_shared });
             break;
         }
     }
+    if matches!(checked, Checked::Passed) {
+        setup::note_success(factory, commit)?;
+    }
+    // In a batch, each card's own checks would make the log grow with the square of its size.
+    let kept = end_of(&transcript, 2 * KEPT_ON_FAILURE);
     for card in cards.iter().filter(|card| card.dir.is_dir()) {
-        // In a batch, each card's own checks would make the log grow with the square of its size.
-        let kept = end_of(&transcript, 2 * KEPT_ON_FAILURE);
-        let append = || -> Result<()> {
-            fs_err::create_dir_all(card.logs())?;
-            Ok(disk::append_to(&card.logs().join("gate.log"))?.write_all(kept.as_bytes())?)
-        };
-        if let Err(error) = append() {
+        if let Err(error) = logs::append(card, "gate.log", kept) {
             log.warn(&format!("{}: the gate's output is not kept: {error:#}", card.id));
         }
     }

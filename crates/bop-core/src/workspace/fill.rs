@@ -39,6 +39,12 @@ impl Workspace<'_> {
         mirror.exclude(&self.contents.kept, &self.contents.included)
     }
 
+    /// For when set-up has failed. It may have tripped on what an install that was cut short, or an agent, left in
+    /// `workspace.keep`, and would then fail there for ever.
+    pub fn drop_caches(&self) -> Result<()> {
+        self.mirror().discard()
+    }
+
     fn fill_submodules(&mut self, commit: &str) -> Result<()> {
         for (path, submodule) in submodules(&self.factory.repo, &self.git, Path::new(""), commit)? {
             let Some(submodule) = submodule else {

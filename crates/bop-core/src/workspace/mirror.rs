@@ -95,9 +95,14 @@ impl Mirror {
                 self.git.run(&["read-tree", "-m", "-u", commit]).map(drop).or_else(|_| reset())
             }
         };
-        let discard = || disk::remove(&self.tree).and_then(|()| disk::remove(&self.index));
         // Whatever the last user did to the workspace, a cold start gets past it.
-        attempt().or_else(|_| discard().and_then(|()| attempt())).or_else(|error| discard().and(Err(error)))
+        attempt()
+            .or_else(|_| self.discard().and_then(|()| attempt()))
+            .or_else(|error| self.discard().and(Err(error)))
+    }
+
+    pub fn discard(&self) -> Result<()> {
+        disk::remove(&self.tree).and_then(|()| disk::remove(&self.index))
     }
 
     /// Writes the agent's `.git` in the layout of gitrepository-layout(5). Having git do it would take five

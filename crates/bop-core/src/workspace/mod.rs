@@ -12,6 +12,7 @@ mod fill;
 mod mirror;
 mod sandbox;
 mod save;
+pub(crate) mod setup;
 mod snapshot;
 mod supervise;
 mod sweep;

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bop_core::board::Board;
-use bop_core::dispatch::providers::Rests;
+use bop_core::dispatch::rests::Rests;
 use bop_core::process;
 use serde::Deserialize;
 use serde_json::json;

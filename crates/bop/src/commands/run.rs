@@ -9,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use bop_core::board::service::Service;
 use bop_core::board::watch::Watch;
 use bop_core::board::{Board, State};
-use bop_core::dispatch::providers::Rests;
+use bop_core::dispatch::rests::Rests;
 use bop_core::factory::Factory;
 use bop_core::process;
 use clap::builder::RangedU64ValueParser;

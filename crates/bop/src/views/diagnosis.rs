@@ -11,7 +11,8 @@ use bop_core::board::service::Service;
 use bop_core::board::{Board, Settings, State};
 use bop_core::confinement::Confinement;
 use bop_core::disk::{self, KIB};
-use bop_core::dispatch::providers::{Adapter, Rests};
+use bop_core::dispatch::providers::Adapter;
+use bop_core::dispatch::rests::{CLUSTER, Rests};
 use bop_core::dispatch::{cluster, lease};
 use bop_core::factory::Factory;
 use bop_core::format::config::Executor;
@@ -148,7 +149,7 @@ fn examine_factory(factory: &Factory) -> Vec<Finding> {
     }
     let rests = Rests::read(&factory.board);
     // The cluster is tried afresh.
-    let resting = rests.current().filter(|rest| rest.provider != Adapter::cluster().provider);
+    let resting = rests.current().filter(|rest| !rest.covers(CLUSTER));
     findings.extend(resting.map(|rest| Level::Warning.of(&rest.provider, rest.describe())));
     findings
 }

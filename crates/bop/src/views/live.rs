@@ -11,7 +11,7 @@ use bop_core::board::service::Service;
 use bop_core::board::watch::Watch;
 use bop_core::board::{Board, State};
 use bop_core::dispatch::lease;
-use bop_core::dispatch::providers::Rests;
+use bop_core::dispatch::rests::Rests;
 
 /// A busy board changes faster than anyone reads.
 const PAUSE: Duration = Duration::from_millis(150);

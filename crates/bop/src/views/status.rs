@@ -7,7 +7,7 @@ use bop_core::board::index::Index;
 use bop_core::board::journal::{self, Landing, Today, Usage};
 use bop_core::board::service::Service;
 use bop_core::board::{Board, State};
-use bop_core::dispatch::providers::{Rest, Rests};
+use bop_core::dispatch::rests::{Rest, Rests};
 use bop_core::format;
 use jiff::SignedDuration;
 use serde::Serialize;

@@ -20,6 +20,7 @@ mod processes;
 mod promises;
 mod providers;
 mod repositories;
+mod setup;
 mod skill;
 mod stages;
 mod views;

@@ -52,6 +52,17 @@ fn the_full_template_passes_each_result_on_and_lands_one_commit_after_the_last_s
 }
 
 #[test]
+fn a_review_without_a_verdict_by_the_users_own_adapter_passes_and_says_so() {
+    let world = World::new();
+    world.agent("echo x > x; reply 'Looks fine.'");
+    world.card("a", json!({"stage_chain": ["implement", "qa"]}));
+    let printed = world.ok(&["run"]);
+    assert_eq!(printed.matches("no verdict").count(), 1, "{printed}");
+    assert_has(&world.ok(&["inspect", "a"]), &["no verdict, so its exit status counts as a pass"]);
+    assert_eq!(world.landed(), ["a"]);
+}
+
+#[test]
 fn the_default_prompt_has_its_layers_in_order() {
     let world = World::new();
     world.configure("gate.checks = ['true']");

@@ -184,15 +184,6 @@ fn included_files_and_set_up_reach_agent_and_checks_and_never_land() {
 }
 
 #[test]
-fn a_failed_set_up_is_reported_and_starts_no_agent() {
-    let world = World::new();
-    world.configure("workspace.setup = ['echo no such package; exit 3']");
-    dispatch(&world, "a");
-    assert_has(&world.reason("a"), &["set-up failed", "no such package"]);
-    assert!(world.lines("runs").is_empty());
-}
-
-#[test]
 fn kept_folders_stay_and_nothing_else_of_the_last_card_does() {
     let world = World::new();
     world.commit(".gitignore", "node_modules/\ndist/\n");
@@ -345,26 +336,6 @@ proptest! {
         dispatch(&world, "b");
         prop_assert_eq!(survey_of("main"), world.lines("found").join("\n"));
     }
-}
-
-#[test]
-fn a_job_that_breaks_set_up_gets_to_mend_it_and_set_up_that_is_broken_anyway_starts_no_agent() {
-    let world = World::new();
-    world.commit("manifest", "good\n");
-    let setup = "echo made > placed; grep -qx good manifest && test ! -e $SHARED/outage";
-    world.configure(&format!("workspace.setup = ['{setup}']\ngate.checks = ['true']"));
-    world.implementer(
-        r#"echo x > $BOP_JOB_ID.txt; [ $BOP_JOB_ID != b ] || { touch $SHARED/outage; exit; }
-        if grep -q '^## Set-up fails' "$PROMPT"; then echo good; else echo bad; fi > manifest"#,
-    );
-    let stages = json!({"stage_chain": ["implement", "qa"], "max_reworks": 1});
-    world.card("a", stages.clone());
-    world.ok(&["run"]);
-    assert_eq!(world.git(&["ls-tree", "--name-only", "main"]), "README.md\na.txt\nmanifest");
-    world.card("b", stages);
-    world.fails(&["run"]);
-    assert_has(&world.reason("b"), &["set-up failed"]);
-    assert_eq!(world.lines("runs"), ["a", "a-qa", "a-implement", "a-qa-2", "b"]);
 }
 
 #[test]

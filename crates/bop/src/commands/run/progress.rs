@@ -11,7 +11,7 @@ use bop_core::board::index::Index;
 use bop_core::board::journal::{self, Event, Landing, Usage};
 use bop_core::board::{Board, State};
 use bop_core::dispatch::cluster;
-use bop_core::dispatch::providers::Rests;
+use bop_core::dispatch::rests::Rests;
 use bop_core::format::meta::{Outcome, Run};
 use bop_core::format::{self, shorten};
 use bop_core::repo::git::short;
