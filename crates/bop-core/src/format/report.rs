@@ -54,7 +54,8 @@ pub fn timed_out(seconds: u64) -> String {
     format!("timed out after {seconds} s; raise timeout_seconds, or retry to go on from its work so far")
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The stricter is the greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     Pass,
     Fail,
@@ -64,25 +65,33 @@ impl Verdict {
     /// The last verdict in a review. Models dress the line in Markdown, so only its words count.
     /// Doubt goes against the change: a verdict line that is not a plain pass is a fail.
     pub fn of(review: &str) -> Option<Self> {
-        review.lines().rev().find_map(|line| {
-            let line = line.to_ascii_uppercase();
-            let (lead, verdict) = line.rsplit_once("VERDICT")?;
-            let words: Vec<_> =
-                verdict.split(|c: char| !c.is_alphanumeric()).filter(|w| !w.is_empty()).collect();
-            let opens_line = !lead.replace("FINAL", "").contains(char::is_alphanumeric);
-            match words[..] {
-                ["FAIL" | "FAILED", ..] => Some(Self::Fail),
-                ["PASS" | "PASSED"] if opens_line || lead.trim_end_matches([' ', '*']).ends_with('.') => {
-                    Some(Self::Pass)
-                }
-                ["PASS" | "PASSED", ref rest @ ..] if opens_line && !rest.contains(&"FAIL") => {
-                    Some(Self::Pass)
-                }
-                [_, ..] if opens_line && verdict.contains(':') => Some(Self::Fail),
-                _ => None,
-            }
+        let review = review.to_ascii_uppercase();
+        let mut below = "";
+        review.lines().rev().filter(|line| !words(line).is_empty()).find_map(|line| {
+            let next_line = std::mem::replace(&mut below, line);
+            let mentions =
+                line.match_indices("VERDICT").map(|(at, word)| (&line[..at], &line[at + word.len()..]));
+            mentions.filter_map(|(before, after)| Self::between(before, after, next_line)).max()
         })
     }
+
+    /// What the word "verdict" says, given the rest of its line.
+    fn between(before: &str, after: &str, next_line: &str) -> Option<Self> {
+        let opens_line = words(before).iter().all(|word| *word == "FINAL");
+        let opens_sentence = opens_line || before.trim_end_matches([' ', '*']).ends_with('.');
+        let is_heading = words(after).is_empty();
+        match words(if is_heading { next_line } else { after })[..] {
+            ["FAIL" | "FAILED", ..] => Some(Self::Fail),
+            ["PASS" | "PASSED"] if opens_sentence => Some(Self::Pass),
+            _ if is_heading || !opens_line => None,
+            ["PASS" | "PASSED", ref rest @ ..] if !rest.contains(&"FAIL") => Some(Self::Pass),
+            _ => after.contains(':').then_some(Self::Fail),
+        }
+    }
+}
+
+fn words(text: &str) -> Vec<&str> {
+    text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect()
 }
 
 #[cfg(test)]
@@ -100,6 +109,13 @@ mod tests {
             ("It panics, so my verdict: FAIL.", Some(Fail)),
             ("VERDICT: PASS or FAIL", Some(Fail)),
             ("VERDICT: NEEDS WORK", Some(Fail)),
+            ("VERDICT: FAIL (the verdict rests on the missing test)", Some(Fail)),
+            ("VERDICT: FAIL - it would be VERDICT: PASS with a test", Some(Fail)),
+            ("VERDICT: PASS, and that verdict is final", Some(Pass)),
+            ("VERDICT:\nFAIL", Some(Fail)),
+            ("## Verdict\n\n**Fail**: it panics.", Some(Fail)),
+            ("## Verdict\n---\nPASS", Some(Pass)),
+            ("## Verdict\nPass rates have halved.", None),
             ("I cannot say VERDICT: PASS", None),
             ("The verdict is left to you.", None),
         ] {
