@@ -296,6 +296,14 @@ impl Flock {
         Ok(Some(Self(file.into())))
     }
 
+    /// As [`Self::wait`], and an error if that takes longer than `patience`.
+    pub fn within(folder: &Path, patience: Duration) -> Result<Option<Self>> {
+        let Some(file) = if_found(fs_err::File::open(folder))? else { return Ok(None) };
+        let is_taken = process::wait_until(patience, || acquired(file.file().try_lock(), folder))?;
+        ensure!(is_taken, "another program holds the lock on {}; end that", folder.display());
+        Ok(Some(Self(file.into())))
+    }
+
     /// Takes the lock if it is free.
     pub fn try_take(folder: &Path) -> Result<Option<Self>> {
         let file = File::from(fs_err::File::open(folder)?);

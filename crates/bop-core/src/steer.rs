@@ -14,12 +14,19 @@ use crate::gate;
 use crate::machine::Machine;
 
 /// Lets an imported job run, or else clears a finished job's hold for the commit that its branch is at.
-pub fn approve(factory: &Factory, id: &str) -> Result<Card> {
+/// `shown` is the commit that the user was looking at, if that is known.
+pub fn approve(factory: &Factory, id: &str, shown: Option<&str>) -> Result<Card> {
+    let (repo, git) = (&factory.repo, factory.repo.git());
+    repo.refresh()?;
+    let head = git.branch(&job::live_card(&factory.board, id)?.branch())?;
+    ensure!(
+        shown.is_none() || shown == head.as_deref(),
+        "{id} has changed since it was shown; read its diff again"
+    );
     if let Some(card) = job::end_quarantine(&factory.board, id)? {
         return Ok(card);
     }
     let mut card = job::lock_live_card(&factory.board, id)?;
-    let (repo, git) = (&factory.repo, factory.repo.git());
     match card.state {
         State::Done if gate::is_finished(&card) => {}
         State::Merged => bail!("{id} has merged already"),
@@ -30,8 +37,7 @@ pub fn approve(factory: &Factory, id: &str) -> Result<Card> {
             "{id} is not finished, and an approval is for a finished commit; approve it when it waits in done/"
         ),
     }
-    repo.refresh()?;
-    let commit = match git.branch(&card.branch())? {
+    let commit = match shown.map_or_else(|| git.branch(&card.branch()), |_| Ok(head))? {
         Some(head) => head,
         None => match job::lost_branch(&factory.board, &card)? {
             Some(lost) => bail!(lost),

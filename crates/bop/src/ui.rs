@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::iter;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
@@ -147,10 +148,25 @@ pub fn columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
+/// Takes out the first cells that would leave the other columns no room. Returns for each row the line that then
+/// goes above it.
+fn lift_long_names(indent: &str, rows: &mut [Vec<(Style, String)>], room: usize) -> Vec<String> {
+    let lift = |row: &mut Vec<(Style, String)>| match &mut row[..] {
+        [(style, name), _, ..] if name.width() > room / 3 => {
+            format!("{indent}{}\n", paint(*style, &one_line(&std::mem::replace(name, " ".into()))))
+        }
+        _ => String::new(),
+    };
+    rows.iter_mut().map(lift).collect()
+}
+
 /// As [`columns`], with a line for each row however narrow the terminal: the widest columns are cut to fit, but
 /// not the first, which is there to be copied.
 pub fn clipped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
-    let (Some((room, _)), mut widths) = (terminal_size(), widths(rows)) else { return columns(indent, rows) };
+    let Some((room, _)) = terminal_size() else { return columns(indent, rows) };
+    let mut rows = rows.to_vec();
+    let names = lift_long_names(indent, &mut rows, room);
+    let mut widths = widths(&rows);
     while indent.len() + taken(&widths) > room + 1 {
         let Some(widest) = widths.iter_mut().skip(1).max().filter(|widest| **widest > MIN_CLIP) else {
             break;
@@ -159,20 +175,24 @@ pub fn clipped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
     }
     let clip =
         |((style, text), &width): (&(Style, String), _)| (*style, fit(text, width).trim_end().to_owned());
-    columns(indent, &Vec::from_iter(rows.iter().map(|row| row.iter().zip(&widths).map(clip).collect())))
+    let clipped = Vec::from_iter(rows.iter().map(|row| row.iter().zip(&widths).map(clip).collect()));
+    let lines = columns(indent, &clipped);
+    Vec::from_iter(names.into_iter().zip(lines.split('\n')).map(|(name, line)| name + line)).join("\n")
 }
 
 /// As [`columns`], with the last column wrapped to the terminal: beside the others if there is room, or else below.
 pub fn wrapped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
     let Some((width, _)) = terminal_size() else { return columns(indent, rows) };
+    let mut rows = rows.to_vec();
+    let names = lift_long_names(indent, &mut rows, width);
     let leading = rows.first().map_or(0, |row| row.len().saturating_sub(1));
-    let beside = indent.len() + taken(&widths(rows)[..leading]);
+    let beside = indent.len() + taken(&widths(&rows)[..leading]);
     let has_room = beside + MIN_WRAP < width;
     let margin = if has_room { beside } else { indent.len() + 4 };
     let room = width.saturating_sub(margin + 1).max(1);
     let options = textwrap::Options::new(room).word_splitter(textwrap::WordSplitter::NoHyphenation);
     let heads = columns(indent, &Vec::from_iter(rows.iter().map(|row| row[..leading].to_vec())));
-    let lines = heads.split('\n').zip(rows).map(|(head, row)| {
+    let lines = heads.split('\n').zip(&rows).map(|(head, row)| {
         let (style, text) = (row[leading].0, one_line(&row[leading].1));
         // What to do follows a semicolon, and reads best from the start of a line.
         let text = if text.width() > room { text.replacen("; ", ";\n", 1) } else { text };
@@ -182,13 +202,19 @@ pub fn wrapped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
             if has_room { " ".repeat(margin.saturating_sub(clean(head).width())) } else { next_line.clone() };
         if text.is_empty() { head.to_owned() } else { format!("{head}{gap}{}", pieces.join(&next_line)) }
     });
-    Vec::from_iter(lines).join("\n")
+    Vec::from_iter(names.into_iter().zip(lines).map(|(name, line)| name + &line)).join("\n")
 }
 
-/// Names beside their values, but for those that have none.
+/// Names beside their values, a line for each line of a value. Those that have none are left out.
 pub fn facts<const N: usize>(facts: [(&str, String); N]) -> String {
-    let known = facts.into_iter().filter(|(_, value)| !value.is_empty());
-    columns("", &Vec::from_iter(known.map(|(name, value)| vec![(DIM, name.to_owned()), (PLAIN, value)])))
+    let mut rows = Vec::new();
+    for (name, value) in facts {
+        let names = iter::once(name).chain(iter::repeat(""));
+        rows.extend(
+            names.zip(value.lines()).map(|(name, line)| vec![(DIM, name.into()), (PLAIN, line.into())]),
+        );
+    }
+    columns("", &rows)
 }
 
 /// `body`, which has been cleaned or painted, below an empty line and a heading.

@@ -198,10 +198,8 @@ fn one_job(mut cards: Vec<Card>) -> Result<Vec<Card>> {
 fn gather_checks(cards: &mut [Card]) {
     let Some((newest, earlier)) = cards.split_last_mut() else { return };
     for Card { meta, .. } in earlier {
-        let guards = meta.guards();
-        if meta.passed_on.replace(guards.clone()).is_some_and(|before| before != guards) {
-            newest.meta.tighten(meta);
-        }
+        newest.meta.heed(meta);
+        meta.passed_on = Some(meta.guards());
     }
 }
 

@@ -10,8 +10,9 @@ use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, Tag};
 
 use super::card::Card;
 use super::deal::{Draft, Template};
-use super::{Board, State, check_team};
+use super::{Board, State, check_team, job};
 use crate::disk::{self, MIB};
+use crate::format::glyph::Glyph;
 use crate::format::meta::Meta;
 use crate::format::names;
 
@@ -86,6 +87,11 @@ fn entries(text: &str) -> Result<Vec<Entry>> {
         })
     });
     entries.map(Option::unwrap_or_default).map_err(|error| match &path[..] {
+        [Segment::Seq { index }, Segment::Map { key }]
+            if ["depends_on", "acceptance_criteria"].contains(&&**key) =>
+        {
+            anyhow!("entry {}: {key}: {error}; write a list, as in [\"one\"]", index + 1)
+        }
         [Segment::Seq { index }, Segment::Map { key }, ..] => {
             anyhow!("entry {}: {key}: {error}; {QUOTE_IT}", index + 1)
         }
@@ -151,8 +157,16 @@ impl Entry {
             .into_iter()
             .flatten()
             .find(|text| !text.trim().is_empty());
-        draft.set_spec(task.context("it has no `description` or `spec`")?)?;
+        let task = task.context("it has no `description` or `spec`")?;
+        draft.set_spec(task)?;
         let meta = &mut draft.meta;
+        meta.spec_from = (Some(task) == self.description.as_ref()).then(|| names::digest(task.trim()));
+        if let Some(glyph) = meta.glyph.as_ref().and_then(|typed| typed.parse::<Glyph>().ok()) {
+            meta.glyph = Some(glyph.to_string());
+        }
+        let mut stages =
+            meta.stage_models.keys().chain(meta.stage_providers.keys()).chain(meta.stage_budgets.keys());
+        stages.try_for_each(|stage| board.stage_instructions(stage).map(drop))?;
         meta.title = self.title.or(meta.title.take());
         meta.description = self.description;
         meta.depends_on.extend(self.depends_on.unwrap_or_default());
@@ -178,9 +192,11 @@ pub fn dealt_by(board: &Board, dealer: &Card) -> Result<Vec<Draft>> {
         drafts.is_empty() || may_deal(&dealer.meta),
         "cards dealt by agents may go only {MAX_DEPTH} levels deep"
     );
+    let cards = job::cards(board, &dealer.id)?;
     for draft in &mut drafts {
         draft.team = dealer.team.clone();
         inherit(&mut draft.meta, dealer);
+        cards.iter().for_each(|earlier| draft.meta.heed(&earlier.meta));
     }
     Ok(drafts)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
@@ -19,6 +19,7 @@ pub const MAX_SPEC_BYTES: u64 = 4 * MIB;
 pub const MAX_RESULT_BYTES: u64 = 256 * KIB;
 /// How every reason begins that `bop approve` removes.
 pub const NEEDS_APPROVAL: &str = "needs approval";
+const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug)]
 pub struct Card {
@@ -62,7 +63,16 @@ impl Card {
 
     /// Waits for the card's lock and reads the card afresh. `None` means that it has moved on.
     pub fn lock(board: &Board, dir: &Path) -> Result<Option<Locked>> {
-        let Some(lock) = lock_folder(dir)? else { return Ok(None) };
+        Self::under(board, dir, Flock::wait(dir)?)
+    }
+
+    /// As [`Self::lock`], for one who has other cards to see to, and so gives up on a lock that is kept.
+    pub fn lock_soon(board: &Board, dir: &Path) -> Result<Option<Locked>> {
+        Self::under(board, dir, Flock::within(dir, LOCK_PATIENCE)?)
+    }
+
+    fn under(board: &Board, dir: &Path, lock: Option<Flock>) -> Result<Option<Locked>> {
+        let Some(lock) = still_at(dir, lock)? else { return Ok(None) };
         let Some(card) = Self::read(board, dir) else { return Ok(None) };
         if let Some(problem) = card.problem {
             bail!(problem);
@@ -70,15 +80,15 @@ impl Card {
         Ok(Some(Locked { card, lock }))
     }
 
-    /// Locks the card, unless it has moved or changed since it was read.
+    /// Locks the card soon, unless it has moved or changed since it was read.
     pub fn lock_unchanged(&self, board: &Board) -> Result<Option<Locked>> {
-        Ok(Self::lock(board, &self.dir)?.filter(|now| now.text == self.text))
+        Ok(Self::lock_soon(board, &self.dir)?.filter(|now| now.text == self.text))
     }
 
     /// Locks a card, and undoes whatever was done to its `meta.json` since it was `trusted`, apart from
     /// checks and holds that were added.
     pub fn lock_restored(board: &Board, trusted: &Self) -> Result<Option<Locked>> {
-        let Some(lock) = lock_folder(&trusted.dir)? else { return Ok(None) };
+        let Some(lock) = still_at(&trusted.dir, Flock::wait(&trusted.dir)?)? else { return Ok(None) };
         let found = Self::read(board, &trusted.dir).filter(|card| card.text != trusted.text);
         let mut card = Locked { card: trusted.clone(), lock };
         if let Some(found) = found {
@@ -149,7 +159,8 @@ impl Card {
         let written = !template_specs.iter().any(|template| template.trim() == spec.trim());
         let spec = if written { spec.replacen(BLANK_SPEC.trim(), "", 1) } else { String::new() };
         let description = self.meta.description.as_deref().unwrap_or_default().trim();
-        let description = if spec.contains(description) { "" } else { description };
+        let is_replaced = !spec.trim().is_empty() && self.meta.spec_from == Some(names::digest(description));
+        let description = if is_replaced || spec.contains(description) { "" } else { description };
         Ok(format!("{description}\n\n{}", spec.trim()).trim().to_owned())
     }
 
@@ -159,8 +170,8 @@ impl Card {
 }
 
 /// The lock goes with the folder, so one that was waited for may by then be on a card that has moved.
-fn lock_folder(dir: &Path) -> Result<Option<Flock>> {
-    let Some(lock) = Flock::wait(dir)? else { return Ok(None) };
+fn still_at(dir: &Path, lock: Option<Flock>) -> Result<Option<Flock>> {
+    let Some(lock) = lock else { return Ok(None) };
     Ok(lock.is_at(dir)?.then_some(lock))
 }
 

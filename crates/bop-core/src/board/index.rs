@@ -143,12 +143,15 @@ impl Index {
         self.with_id(card.meta.next.as_ref()?).find(|next| super::job::follows(next, card))
     }
 
+    /// `card`, and the live cards that follow it.
+    pub fn chain<'a>(&'a self, card: &'a Card) -> impl Iterator<Item = &'a Card> {
+        // Cards that were edited by hand can name each other.
+        std::iter::successors(Some(card), |card| self.successor(card)).take(self.ranks.len())
+    }
+
     /// The newest card of `card`'s job.
     pub fn latest<'a>(&'a self, card: &'a Card) -> &'a Card {
-        std::iter::successors(Some(card), |card| self.successor(card))
-            .take(self.ranks.len())
-            .last()
-            .unwrap_or(card)
+        self.chain(card).last().unwrap_or(card)
     }
 
     /// The jobs with a live card that names this branch.

@@ -12,7 +12,7 @@ use super::{Board, State};
 use crate::disk;
 use crate::format::config::Config;
 use crate::format::meta::{Meta, StageStatus};
-use crate::format::report::{REVIEW_STAGE, Verdict};
+use crate::format::report::Verdict;
 use crate::format::{shorten, text};
 
 /// Whether `next` was dealt to carry on from `card`, and is no stranger with the same id.
@@ -82,8 +82,9 @@ pub fn end_quarantine(board: &Board, id: &str) -> Result<Option<Card>> {
 /// What to say if the card's branch is not there, although its job has had work on it.
 pub fn lost_branch(board: &Board, card: &Card) -> Result<Option<String>> {
     let chain = if card.job() == card.id { vec![card.clone()] } else { cards(board, &card.id)? };
-    let head = chain.into_iter().rev().find_map(|card| card.meta.head_commit);
-    let (branch, head) = (card.branch(), head.filter(|_| card.meta.chain() != [REVIEW_STAGE]));
+    // A review that comes first is of the target.
+    let on_branch = chain.into_iter().filter(|card| !card.meta.reviews() || card.meta.stage_index() > 0);
+    let (branch, head) = (card.branch(), on_branch.rev().find_map(|card| card.meta.head_commit));
     Ok(head.map(|head| {
         format!("its branch {branch} is gone; `git branch {} {head}` brings it back", text::typed(&branch))
     }))

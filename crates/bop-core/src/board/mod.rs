@@ -104,14 +104,20 @@ impl Board {
                 .and_then(|version| format::check_version("board", version))
                 .with_context(|| path.display().to_string())?;
         }
-        Ok(Self { dir: fs_err::canonicalize(dir)? })
+        let dir = fs_err::canonicalize(dir)?;
+        // A team's folder looks like a board, but one without the checks.
+        let is_board = |above: &&Path| above.ends_with(FOLDER) || above.join(".state/config-seen").exists();
+        if let Some(board) = dir.ancestors().skip(1).take(2).find(is_board).filter(|_| !is_board(&&*dir)) {
+            bail!("{} is part of a board; name {} instead", dir.display(), board.display());
+        }
+        Ok(Self { dir })
     }
 
     /// The board in `start` or the nearest folder above it, within one repository.
     pub fn find(start: &Path) -> Result<Option<Self>> {
         for folder in start.ancestors() {
             if folder.join(FOLDER).is_dir() {
-                return Self::at(&folder.join(FOLDER)).map(Some);
+                return Self::at(&main_checkouts_board(folder).unwrap_or(folder.join(FOLDER))).map(Some);
             }
             // A submodule's `.git` is a file, so the search goes on to its superproject.
             if folder.join(".git").is_dir() {
@@ -314,9 +320,9 @@ impl Board {
 
     pub fn settings(&self) -> Result<Settings> {
         let path = self.dir.join("config.toml");
-        let (config, unknown) =
+        let (config, warnings) =
             Config::parse(&self.config_text()?).with_context(|| path.display().to_string())?;
-        let warnings = unknown.iter().map(|key| format!("{}: unknown key `{key}`", path.display())).collect();
+        let warnings = warnings.iter().map(|warning| format!("{}: {warning}", path.display())).collect();
         let path = self.dir.join("providers.json");
         let providers = disk::read_text(&path, MIB)?.map(|text| meta::from_json(&text)).transpose();
         Ok(Settings {
@@ -334,6 +340,15 @@ impl Board {
         }
         Ok(())
     }
+}
+
+/// A linked worktree gets a copy of the settings that are committed, with no cards. The board is the original.
+fn main_checkouts_board(checkout: &Path) -> Option<PathBuf> {
+    let has_cards = |checkout: &Path| checkout.join(FOLDER).join(State::Pending.name()).is_dir();
+    let link = fs_err::read_to_string(checkout.join(".git")).ok().filter(|_| !has_cards(checkout))?;
+    let git_dir = checkout.join(link.strip_prefix("gitdir: ")?.trim_end());
+    let main = git_dir.parent().filter(|all| all.ends_with(".git/worktrees"))?.ancestors().nth(2)?;
+    has_cards(main).then(|| main.join(FOLDER))
 }
 
 /// The id that a folder's name gives, if it is a card's.

@@ -19,6 +19,10 @@ pub fn is_revealed(meta: &Meta) -> bool {
     meta.poker_round.as_deref() == Some(REVEALED)
 }
 
+pub fn has_joker(meta: &Meta) -> bool {
+    meta.estimates.values().filter_map(|text| Glyph::leading(text)).any(Glyph::is_joker)
+}
+
 /// Turns the estimates face down, unless they have been revealed. Views show only what this leaves.
 pub fn seal(meta: &mut Meta) {
     if meta.poker_round.is_some() && !is_revealed(meta) {
@@ -60,8 +64,7 @@ pub fn reveal(board: &Board, id: &str) -> Result<Card> {
 /// Ends the round with `glyph` as the card's own.
 pub fn consensus(board: &Board, id: &str, glyph: Glyph) -> Result<Card> {
     let mut card = lock_in_round(board, id)?;
-    let has_joker = card.meta.estimates.values().filter_map(|text| Glyph::leading(text)).any(Glyph::is_joker);
-    if has_joker || glyph.is_joker() {
+    if has_joker(&card.meta) || glyph.is_joker() {
         bail!(
             "a joker blocks consensus: it says that {id} must be broken down; split the card, or estimate \
              again with `bop poker open {id}`"

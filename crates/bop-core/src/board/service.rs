@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Board;
 use crate::disk::{self, Flock};
@@ -24,12 +24,19 @@ pub enum Service {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Owner {
     pub pid: u32,
+    #[serde(default, deserialize_with = "time_if_any")]
     pid_start_time: Option<Timestamp>,
+    #[serde(default, deserialize_with = "time_if_any")]
     started_at: Option<Timestamp>,
     host: Option<String>,
     /// Whether the owner holds a `flock` on the folder while it lives.
     #[serde(default)]
     flock: bool,
+}
+
+/// An owner that gives its times in another form has the lock all the same.
+fn time_if_any<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Timestamp>, D::Error> {
+    Ok(serde_json::from_value(Deserialize::deserialize(deserializer)?).ok())
 }
 
 impl Service {

@@ -54,8 +54,9 @@ impl Lease {
         self.host == process::host_name()
     }
 
+    /// One from the future is by another clock, and says as little.
     pub fn is_old(&self) -> bool {
-        format::now().duration_since(self.heartbeat_at).as_secs() > STALE_AFTER.as_secs() as i64
+        format::now().duration_since(self.heartbeat_at).unsigned_abs() > STALE_AFTER
     }
 }
 

@@ -175,8 +175,13 @@ impl<'a> Planner<'a> {
     }
 
     fn unmet_dependency(&mut self, card: &'a Card) -> Result<Option<Wait>> {
-        // A job's later cards carry its `depends_on`, which was met before its first one started.
-        let needed = card.meta.depends_on.iter().filter(|_| card.job() == card.id);
+        // A job's later cards carry its `depends_on`, which was met, so they wait only for what was added since.
+        let index = self.index;
+        let needed = card
+            .meta
+            .depends_on
+            .iter()
+            .filter(|id| card.job() == card.id || index.with_id(id).next().is_some());
         let mut unmerged = Vec::new();
         for id in needed.clone() {
             match self.index.with_id(id).next().map(|other| self.index.latest(other)) {

@@ -93,7 +93,7 @@ pub fn run(mut order: Order, machine: Machine) -> Result<()> {
 /// Moves the card to `running/` under this run's lease. The lock that is returned says that the run lives.
 fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Flock)>> {
     let Order { factory, adapter, .. } = order;
-    let locked = Card::lock(&factory.board, &order.card)?;
+    let locked = Card::lock_soon(&factory.board, &order.card)?;
     let Some(mut card) = locked.filter(|card| names::digest(&card.text) == order.meta_digest) else {
         return Ok(None);
     };

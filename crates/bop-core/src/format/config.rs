@@ -1,6 +1,6 @@
 //! `config.toml` and `providers.json`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::meta::Meta;
 use super::names;
+
+const SAFEGUARDS: [&str; 4] = ["checks", "protected", "target_branch", "max_cost_per_day"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -125,12 +127,25 @@ impl Default for Kubernetes {
 }
 
 impl Config {
-    /// The board's checks and then those of `cards`, each once.
+    /// The board's checks and then those of `cards`, each once. One that several cards have comes after all that
+    /// precede it on any of them, as a test follows each card's build.
     pub fn checks<'a>(&'a self, cards: impl IntoIterator<Item = &'a Meta>) -> IndexSet<&'a String> {
-        let own = cards.into_iter().flat_map(|meta| &meta.acceptance_criteria);
-        self.gate.checks.iter().chain(own).filter(|check| !check.trim().is_empty()).collect()
+        let mut checks = IndexSet::from_iter(&self.gate.checks);
+        let mut lists = Vec::from_iter(cards.into_iter().map(|meta| meta.acceptance_criteria.as_slice()));
+        loop {
+            for list in &mut lists {
+                *list = &list[list.iter().take_while(|check| checks.contains(check)).count()..];
+            }
+            lists.retain(|list| !list.is_empty());
+            let Some(first) = lists.first() else { break };
+            let later = HashSet::<_>::from_iter(lists.iter().flat_map(|list| &list[1..]));
+            checks.insert(&lists.iter().find(|list| !later.contains(&list[0])).unwrap_or(first)[0]);
+        }
+        checks.retain(|check| !check.trim().is_empty());
+        checks
     }
-    /// The settings, and the keys that are none.
+
+    /// The settings, and a warning for each key that is none.
     pub fn parse(text: &str) -> Result<(Self, Vec<String>)> {
         let located = |error: toml::de::Error| {
             let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count());
@@ -141,16 +156,7 @@ impl Config {
         let document = toml::Deserializer::parse(text).map_err(located)?;
         let config: Self =
             serde_ignored::deserialize(document, |key| unknown.push(key.to_string())).map_err(located)?;
-        // A warning would not do here: the user believes in a check that would never run.
-        for key in &unknown {
-            let last = key.rsplit('.').next().unwrap_or(key);
-            let guards =
-                ["checks", "check", "protected"].contains(&last) || ["gates", "Gate", "GATE"].contains(&last);
-            ensure!(
-                !guards,
-                "`{key}` is no setting, so it guards nothing; write `checks` and `protected` under `[gate]`"
-            );
-        }
+        let warnings = unknown.iter().map(|key| warning(key)).collect::<Result<_>>()?;
         if let Some(target) = &config.target_branch {
             ensure!(names::is_branch(target), "target_branch: {target:?} is not a valid branch name");
         }
@@ -163,8 +169,25 @@ impl Config {
             "the executor is kubernetes, and no image is named; set `image` under `[kubernetes]`"
         );
         config.gate.protected_paths()?;
-        Ok((config, unknown))
+        Ok((config, warnings))
     }
+}
+
+/// What to say of a key that is no setting. It is an error if the user would go on believing in a safeguard.
+fn warning(key: &str) -> Result<String> {
+    let name = match key.rsplit('.').next().unwrap_or(key) {
+        "check" | "gates" | "Gate" | "GATE" => "checks",
+        name => name,
+    };
+    let known = serde_json::to_value(Config::default())?;
+    let table = known.as_object().into_iter().flatten().find(|(_, table)| table.get(name).is_some());
+    let advice = match table {
+        Some((table, _)) => format!("; write `{name}` under `[{table}]`"),
+        None if known.get(name).is_some() => format!("; write `{name}` above the first `[table]`"),
+        None => String::new(),
+    };
+    ensure!(!SAFEGUARDS.contains(&name), "`{key}` is no setting, so it guards nothing{advice}");
+    Ok(format!("unknown key `{key}`{advice}"))
 }
 
 impl Gate {

@@ -35,6 +35,8 @@ pub struct Meta {
     pub created: Option<Timestamp>,
     pub title: Option<String>,
     pub description: Option<String>,
+    /// A digest of the description, if `spec.md` began as a copy of it. Edits to that then replace it.
+    pub spec_from: Option<String>,
     pub glyph: Option<String>,
     pub token: Option<String>,
     pub priority: Option<i64>,
@@ -318,11 +320,13 @@ impl Meta {
         self.chain().get(self.stage_index() + 1).copied()
     }
 
-    /// The stage that a rejected job goes back to: `implement`, or else the last that is no review.
+    /// The stage that a rejected job goes back to: `implement`, or else the last so far that is no review.
     pub fn rework_stage(&self) -> Option<&str> {
         let chain = self.chain();
         let mut so_far = chain[..=self.stage_index()].iter().copied().filter(|&stage| stage != REVIEW_STAGE);
-        so_far.clone().find(|&stage| stage == IMPLEMENT_STAGE).or(so_far.next_back())
+        let is_implement = |stage: &&str| *stage == IMPLEMENT_STAGE;
+        let earlier = so_far.clone().find(is_implement).or(so_far.next_back());
+        earlier.or(chain.into_iter().find(is_implement))
     }
 
     pub fn status(&self) -> Option<StageStatus> {
@@ -362,6 +366,13 @@ impl Meta {
             if !self.acceptance_criteria.contains(check) {
                 self.acceptance_criteria.push(check.clone());
             }
+        }
+    }
+
+    /// Users think in jobs, so a check or a hold that they put on an `earlier` card after its hand-off counts too.
+    pub fn heed(&mut self, earlier: &Self) {
+        if earlier.passed_on.as_ref().is_some_and(|guards| *guards != earlier.guards()) {
+            self.tighten(earlier);
         }
     }
 

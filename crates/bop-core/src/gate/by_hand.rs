@@ -41,7 +41,8 @@ pub fn hand_in(
         "{branch} has conflicts; `jj resolve` settles them"
     );
 
-    let earlier = cards.into_iter().find(|card| card.meta.by_hand);
+    let (earlier, failed): (Vec<_>, Vec<_>) = cards.iter().partition(|card| card.meta.by_hand);
+    let (earlier, failed) = (earlier.first(), failed.first());
     let is_empty = matches!(git.merge(&tip, &head)?, Merge::Clean(tree) if tree == git.tree_of(&tip)?);
     // A card that is at the gate may have landed just before a crash, which the gate finds out.
     ensure!(
@@ -49,7 +50,9 @@ pub fn hand_in(
         "{branch} holds nothing that {} lacks; only what is committed to it can land",
         repo.target
     );
-    let message = message.map_or_else(|| describe(&git, &tip, &head), |message| Ok(message.to_owned()))?;
+    // A job's commits have bop's own messages, which say nothing of its task.
+    let message = message.map(String::from).or(failed.map(|card| job::title(card)));
+    let message = message.map_or_else(|| describe(&git, &tip, &head), Ok)?;
     let message = shorten(message.trim(), MAX_MESSAGE_CHARS);
     let (title, body) = message.split_once('\n').unwrap_or((&message, ""));
     let asked = Meta { acceptance_criteria: checks.to_vec(), ..Meta::default() };
@@ -58,6 +61,7 @@ pub fn hand_in(
         meta.summary = Some(body.trim().to_owned()).filter(|body| !body.is_empty());
         meta.approved_commit.take_if(|approved| *approved != head);
         (meta.head_commit, meta.hold_reason) = (Some(head.clone()), None);
+        meta.parent = failed.map(|card| card.id.clone());
         meta.tighten(&asked);
         meta.set_status(StageStatus::Done);
     };

@@ -57,18 +57,15 @@ pub fn awaits_approval(card: &Card, head: Option<&str>, concern: Option<String>)
 }
 
 impl Candidate {
-    /// Users think in jobs, so a check or a hold that they have since put on an earlier card counts too.
     pub fn new(index: &Index, git: &Git, mut card: Card) -> Result<Self> {
-        let first = index.with_id(card.job()).find(|first| first.state == State::Done);
-        let chain = std::iter::successors(first, |earlier| index.successor(earlier));
-        let chain = chain.take(index.cards(State::Done).len()).filter(|earlier| earlier.dir != card.dir);
+        let first =
+            index.with_id(card.job()).find(|first| matches!(first.state, State::Done | State::Failed));
+        let chain = first.into_iter().flat_map(|first| index.chain(first));
         // No event tells the index of an edit inside a card that is not held.
-        let earlier = Vec::from_iter(chain.filter_map(|earlier| Card::read(&index.board, &earlier.dir)));
-        for Card { meta, .. } in &earlier {
-            if meta.passed_on.as_ref().is_some_and(|guards| *guards != meta.guards()) {
-                card.meta.tighten(meta);
-            }
-        }
+        let earlier =
+            chain.filter(|other| other.dir != card.dir).filter_map(|it| Card::read(&index.board, &it.dir));
+        let earlier = Vec::from_iter(earlier);
+        earlier.iter().for_each(|earlier| card.meta.heed(&earlier.meta));
         let branch = Some(card.branch()).filter(|branch| names::is_branch(branch));
         Ok(Self { head: branch.map(|branch| git.branch(&branch)).transpose()?.flatten(), card, earlier })
     }
@@ -80,9 +77,14 @@ impl Candidate {
             && git.branch(&self.card.branch())? == self.head)
     }
 
-    /// Why one of its earlier cards cannot be read. That one may hold a check or a hold.
-    pub fn problem(&self) -> Option<&String> {
-        self.earlier.iter().find_map(|card| card.problem.as_ref())
+    /// What is wrong with one of its earlier cards. One that cannot be read may hold a check or a hold.
+    pub fn problem(&self) -> Option<String> {
+        self.earlier.iter().find_map(|card| {
+            let advice = format!("move that back to done/, or `bop kill {}`", text::typed(card.job()));
+            let moved = (card.state == State::Failed)
+                .then(|| format!("its card {} is in failed/; {advice}", card.id));
+            card.problem.clone().or(moved)
+        })
     }
 
     /// Why the user should see `changes` before they land.

@@ -26,11 +26,24 @@ pub struct Failure {
     /// Completes "the command …".
     pub how: String,
     pub output: String,
-    /// Whether the command is run for every job, so that it could fail with no job at all.
-    pub is_shared: bool,
+    pub scope: Scope,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    /// The command is run for every job, so it could fail with no job at all.
+    Board,
+    /// It is among some jobs' own criteria.
+    Job,
+    /// No command has failed, but these jobs cannot be judged or landed together.
+    Batch,
 }
 
 impl Failure {
+    pub fn of_batch() -> Self {
+        Self { command: String::new(), how: String::new(), output: String::new(), scope: Scope::Batch }
+    }
+
     pub fn reason(&self) -> String {
         format!("`{}` {}", self.command, self.how)
     }
@@ -72,7 +85,7 @@ pub fn run(
             command: "git checkout".into(),
             how,
             output: String::new(),
-            is_shared: true,
+            scope: Scope::Board,
         }));
     }
     let output_file = factory.pool.dir().join("gate.log");
@@ -84,7 +97,14 @@ pub fn run(
         format::now()
     );
     let mut checked = Checked::Passed;
+    let differ = cards.iter().any(|card| card.meta.acceptance_criteria != cards[0].meta.acceptance_criteria);
+    let mut altered_before = None;
     for command in config.workspace.setup.iter().chain(checks) {
+        let is_setup = config.workspace.setup.contains(command);
+        let scope = if is_setup || config.gate.checks.contains(command) { Scope::Board } else { Scope::Job };
+        if scope == Scope::Job && differ && altered_before.is_none() {
+            altered_before = Some(workspace.altered_files()?);
+        }
         disk::remove(&output_file)?;
         let interruption = || Ok(interrupt()?.then(|| (Outcome::Interrupted, String::new())));
         let how = match workspace.run_line(command, &output_file, interruption)? {
@@ -97,17 +117,20 @@ pub fn run(
                 .unwrap_or_default();
         transcript += &format!("$ {command}\n{output}bop: it {}\n", how.as_deref().unwrap_or("passed"));
         if let Some(how) = how {
-            let is_setup = config.workspace.setup.contains(command);
             if is_setup {
                 workspace.drop_caches()?;
             }
-            let is_shared = is_setup || config.gate.checks.contains(command);
-            checked = Checked::Failed(Failure { command: command.clone(), how, output, is_shared });
+            checked = Checked::Failed(Failure { command: command.clone(), how, output, scope });
             break;
         }
     }
     if matches!(checked, Checked::Passed) {
         setup::note_success(factory, commit)?;
+        // A formatter among one job's criteria may have mended what another's would have found.
+        if altered_before.is_some() && altered_before != Some(workspace.altered_files()?) {
+            transcript += "bop: a job's own check has changed tracked files, so the jobs are tested apart\n";
+            checked = Checked::Failed(Failure::of_batch());
+        }
     }
     // In a batch, each card's own checks would make the log grow with the square of its size.
     let kept = end_of(&transcript, 2 * KEPT_ON_FAILURE);

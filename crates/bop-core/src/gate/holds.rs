@@ -53,16 +53,17 @@ pub struct Holds(HashMap<String, Hold>);
 impl Holds {
     /// Those of `cards` that are not held, or whose hold may have passed.
     pub fn due<'a>(&self, factory: &Factory, cards: impl Iterator<Item = &'a Card>) -> Result<Vec<Card>> {
-        let waits_on_target = self.0.values().any(|hold| hold.retry == Retry::Later);
-        let now =
-            waits_on_target.then(|| factory.repo.refresh().and_then(|()| tips(factory, &factory.repo.git())));
+        let later = Vec::from_iter(self.0.values().filter(|hold| hold.retry == Retry::Later));
+        let now = (!later.is_empty())
+            .then(|| factory.repo.refresh().and_then(|()| tips(factory, &factory.repo.git())));
         let now = now.transpose()?;
+        // All at once, as it may take several jobs to turn the target green.
+        let is_time = later.iter().any(|hold| hold.due <= Instant::now() || now.as_ref() != Some(&hold.tips));
         let is_due = |card: &&Card| match self.0.get(&card.id).filter(|hold| hold.text == card.text) {
             None => true,
             Some(Hold { retry: Retry::OnEdit, .. }) => false,
-            Some(hold) => {
-                hold.due <= Instant::now() || (hold.retry == Retry::Later && now.as_ref() != Some(&hold.tips))
-            }
+            Some(Hold { retry: Retry::Soon, due, .. }) => *due <= Instant::now(),
+            Some(Hold { retry: Retry::Later, .. }) => is_time,
         };
         Ok(cards.filter(is_due).cloned().collect())
     }

@@ -110,13 +110,25 @@ pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> R
     factory.repo.refresh().map(|()| stuck)
 }
 
+/// The cards of the failed job whose branch `card` has landed by hand.
+fn rescued(board: &Board, card: &Card) -> Result<Vec<Card>> {
+    let parent = card.meta.parent.as_ref().filter(|_| card.meta.by_hand).map(|id| board.look_up(id));
+    match parent.transpose()?.flatten() {
+        Some(last) if last.state == State::Failed && last.branch() == card.branch() => {
+            job::cards(board, &last.id)
+        }
+        _ => Ok(Vec::new()),
+    }
+}
+
 /// The last card moves last, so that a job that is half moved is still seen at the gate.
 fn merge_cards(factory: &Factory, landed: &Landed, log: &dyn Log) -> Result<Card> {
     let board = &factory.board;
     let cards = job::cards(board, &landed.card)?;
     let last = cards[cards.len() - 1].clone();
+    let cards = [rescued(board, &last)?, cards].concat();
     for seen in cards.iter().filter(|card| card.state != State::Merged && card.problem.is_none()) {
-        let Some(mut card) = Card::lock(board, &seen.dir)? else { continue };
+        let Some(mut card) = Card::lock_soon(board, &seen.dir)? else { continue };
         let is_last = card.id == last.id;
         card.update(|meta| {
             if is_last && !meta.gate_runs.contains(&landed.turn) {

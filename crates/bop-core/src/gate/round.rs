@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use super::candidate::Candidate;
-use super::checks::{self, Checked, Failure};
+use super::checks::{self, Checked, Failure, Scope};
 use super::holds::{self, Retry, Tips};
 use super::land::{self, Landed, Landing};
 use super::search::{self, Culprit, Odds, Trial};
@@ -38,7 +38,7 @@ pub struct Round<'a, 'b> {
     gone: HashSet<usize>,
     landed: HashSet<usize>,
     survey: Survey,
-    /// Commits that have failed.
+    /// Commits that have failed the board's checks.
     failures: HashMap<Oid, Failure>,
     /// How often the board's checks have passed. Each time, it was on what the target then was.
     passes: usize,
@@ -103,7 +103,7 @@ impl<'a, 'b> Round<'a, 'b> {
         // How the bare target fails, if it does.
         let mut red: Option<Failure> = None;
         for Culprit { job, failure: (mut failure, passes), shared } in culprits {
-            if failure.is_shared {
+            if failure.scope == Scope::Board {
                 // A later pass was a try of what is now the bare target.
                 if passes == self.passes && red.is_none() {
                     match self.check_target()? {
@@ -124,7 +124,7 @@ impl<'a, 'b> Round<'a, 'b> {
                     && earlier.command == failure.command
                     && (1..passes).contains(&then)
             });
-            if failure.is_shared && !has_failed_before {
+            if failure.scope == Scope::Board && !has_failed_before {
                 self.failures.clear();
                 // If the target had not passed before, a job that has landed since may have mended it.
                 self.second_try = (passes > 0 || self.landed.is_empty()).then(|| failure.command.clone());
@@ -195,7 +195,10 @@ impl<'a, 'b> Round<'a, 'b> {
                     stack.layers.iter().filter(|layer| layer.is_suspect(&self.jobs[layer.job], &failure));
                 let suspects =
                     suspects.filter_map(|layer| jobs.iter().position(|&job| job == layer.job)).collect();
-                self.failures.insert(stack.top, failure.clone());
+                // The same commit may be tried again with fewer jobs' criteria.
+                if failure.scope == Scope::Board {
+                    self.failures.insert(stack.top, failure.clone());
+                }
                 Ok(Trial::Failed { failure: (failure, self.passes), suspects })
             }
         }
@@ -300,7 +303,7 @@ impl<'a, 'b> Round<'a, 'b> {
         }
         if let Some(command) = self.second_try.take()
             && let Some(Layer { job, .. }) = stack.layers.first()
-            && let Some(mut card) = Card::lock(&factory.board, &self.jobs[*job].card.dir)?
+            && let Some(mut card) = Card::lock_soon(&factory.board, &self.jobs[*job].card.dir)?
         {
             self.shift
                 .log
@@ -327,11 +330,14 @@ impl<'a, 'b> Round<'a, 'b> {
             Advance::Blocked(reason) if stack.layers.is_empty() => {
                 bail!("the upstream is not merged in, as {reason}")
             }
-            // If the survey now shows whose files are in the way, the others need not wait with them.
-            Advance::Blocked(_)
-                if stack.layers.len() > 1 && Survey::take(&factory.repo)?.obstacle(&changes).is_some() =>
-            {
-                Ok(Trial::Abandoned)
+            // The others need not wait with the job that it concerns. The survey may now show which that is.
+            Advance::Blocked(_) if stack.layers.len() > 1 => {
+                Ok(match Survey::take(&factory.repo)?.obstacle(&changes) {
+                    Some(_) => Trial::Abandoned,
+                    None => {
+                        Trial::Failed { failure: (Failure::of_batch(), self.passes), suspects: Vec::new() }
+                    }
+                })
             }
             Advance::Blocked(reason) => self.hold_all(&stack.jobs(), &reason),
         }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Result, bail, ensure};
 
 use super::candidate::{Candidate, Merged, awaits_approval};
-use super::checks::Failure;
+use super::checks::{Failure, Scope};
 use super::holds::Retry;
 use crate::board::job::{self, Sequel};
 use crate::disk::Flock;
@@ -129,7 +129,7 @@ impl Stack {
             return Ok(Some(Instead::Deliver(Some(commit))));
         }
         if let Some(problem) = candidate.problem() {
-            return Ok(Some(Instead::Hold(problem.clone(), Retry::Soon)));
+            return Ok(Some(Instead::Hold(problem, Retry::Soon)));
         }
         if let Some(rejection) = job::rejection_by_review(card)? {
             return Ok(Some(Instead::TurnAway(rejection)));
@@ -163,7 +163,7 @@ impl Stack {
 impl Layer {
     /// Whether a failure points to this job: by being of its own check, or by naming a file that it changed.
     pub fn is_suspect(&self, candidate: &Candidate, failure: &Failure) -> bool {
-        if !failure.is_shared {
+        if failure.scope != Scope::Board {
             return candidate.card.meta.acceptance_criteria.contains(&failure.command);
         }
         let is_in_name = |c: char| c.is_alphanumeric() || "_-".contains(c);

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::mirror::Seed;
-use super::{Contents, Submodule, Workspace, changed_at};
+use super::{Contents, Stamps, Submodule, Workspace, changed_at};
 use crate::disk::{self, MIB};
 use crate::factory::Factory;
 use crate::repo::Repo;
@@ -74,12 +74,19 @@ impl Workspace<'_> {
         Ok(())
     }
 
+    /// The tracked files that differ from the commit.
+    pub fn altered_files(&self) -> Result<Stamps> {
+        Ok(self.stamps(self.mirror().git.paths(&["ls-files", "-z", "--modified"])?))
+    }
+
+    fn stamps(&self, files: Vec<PathBuf>) -> Stamps {
+        files.into_iter().map(|file| (file.clone(), changed_at(&self.tree.join(file)))).collect()
+    }
+
     /// Takes note of what set-up has written, so that it is not mistaken for the agent's work.
     pub fn note_setup(&mut self) -> Result<()> {
         let mirror = self.mirror();
-        let placed = mirror.changed_files(&self.contents.kept)?;
-        self.contents.placed =
-            placed.into_iter().map(|file| (file.clone(), changed_at(&self.tree.join(file)))).collect();
+        self.contents.placed = self.stamps(mirror.changed_files(&self.contents.kept)?);
         mirror.exclude(&self.contents.kept, self.contents.included.iter().chain(self.contents.placed.keys()))
     }
 }

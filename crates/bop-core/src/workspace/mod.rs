@@ -77,9 +77,12 @@ struct Contents {
     kept: Vec<String>,
     /// Copied in by `.worktreeinclude`. They are never committed.
     included: BTreeSet<PathBuf>,
-    /// Written by set-up, with their times of change. They are committed only if the agent changes them.
-    placed: BTreeMap<PathBuf, Option<(i64, i64)>>,
+    /// Written by set-up. They are committed only if the agent changes them.
+    placed: Stamps,
 }
+
+/// Files, with their times of change.
+type Stamps = BTreeMap<PathBuf, Option<(i64, i64)>>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Submodule {

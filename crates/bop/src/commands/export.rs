@@ -24,7 +24,7 @@ impl Args {
         let factory = app.factory()?;
         let job = job::live_card(&factory.board, &self.id)?.job().to_owned();
         let mut path = self.output.unwrap_or_default();
-        if path == *"" || path.is_dir() {
+        if path == *"" || path.is_dir() || path.to_string_lossy().ends_with('/') {
             path.push(format!("{job}.zip"));
         }
         let sent =

@@ -51,7 +51,7 @@ fn show(job: &Inspection) -> Result<()> {
         ("progress", meta.progress.map(|percent| format!("{percent:.0}%")).unwrap_or_default()),
         ("estimates", Vec::from_iter(estimates).join(", ")),
         ("after", meta.depends_on.join(", ")),
-        ("checks", Vec::from_iter(meta.acceptance_criteria.iter().map(|check| exposed(check))).join("; ")),
+        ("checks", Vec::from_iter(meta.acceptance_criteria.iter().map(|check| exposed(check))).join("\n")),
         ("flaky", meta.flaky_checks.join("; ")),
         ("reworks", reworks.unwrap_or_default()),
         ("dealt", meta.dealt.join(", ")),

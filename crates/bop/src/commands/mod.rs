@@ -4,6 +4,7 @@ pub mod completions;
 mod demo;
 mod diff;
 mod doctor;
+mod edit;
 mod events;
 mod export;
 mod factory;
@@ -71,7 +72,7 @@ commands! {
     Gantt(gantt::Args),
     Events(events::Args),
     Serve(serve::Args),
-    Edit(steer::Edit),
+    Edit(edit::Args),
     Approve(steer::Approve),
     Retry(steer::Retry),
     Kill(steer::Kill),

@@ -132,7 +132,7 @@ fn show_estimates(app: &App, card: &Card) -> Result<()> {
     let range = sizes.first().zip(sizes.last());
     let spread = range.map(|(low, high)| high - low);
     let median = range.map(|_| f64::from(sizes[(sizes.len() - 1) / 2] + sizes[sizes.len() / 2]) / 2.0);
-    let has_joker = estimates.iter().any(|(.., glyph)| glyph.is_some_and(Glyph::is_joker));
+    let has_joker = poker::has_joker(&card.meta);
     if app.json {
         let estimates = Vec::from_iter(estimates.iter().map(|&(name, text, glyph)| {
             json!({"name": name, "glyph": text, "size": size(glyph), "view": glyph.and_then(Glyph::point_of_view)})

@@ -1,5 +1,6 @@
 mod progress;
 
+use std::path::Path;
 use std::process::{ChildStdin, ExitCode, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
@@ -73,6 +74,10 @@ impl Args {
             ensure!(
                 !is_card,
                 "{goal} is a card, and `bop run` takes a goal; a plain `bop run` works on every card"
+            );
+            ensure!(
+                !Path::new(goal).is_file(),
+                "{goal} is a file, and `bop run` takes a goal; use `bop import` for a backlog, or `bop new --spec-file`"
             );
             let card =
                 deal::card(&board, &self.template, &deal::id_for(&board, goal)?, Some(goal), self.options)?;

@@ -1,16 +1,17 @@
 //! The commands with which the user steps in on one job.
 
-use anyhow::{Result, bail, ensure};
-use bop_core::board::card::{Card, MAX_SPEC_BYTES};
+use anyhow::Result;
+use bop_core::board::card::Card;
+use bop_core::board::index::Index;
 use bop_core::board::service::Service;
-use bop_core::board::{Board, State, job};
-use bop_core::disk;
+use bop_core::board::{Board, State};
 use bop_core::repo::git::short;
-use bop_core::{process, steer};
+use bop_core::steer;
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 
-use crate::{App, ui, variable};
+use crate::views::overview;
+use crate::{App, ui};
 
 fn data(card: &Card) -> serde_json::Value {
     json!({
@@ -20,7 +21,7 @@ fn data(card: &Card) -> serde_json::Value {
 }
 
 /// Says what became of a card and, if the service that takes it from here is off, how to start it.
-fn report(app: &App, board: &Board, card: &Card, text: &str, next: Option<Service>) -> Result<()> {
+pub fn report(app: &App, board: &Board, card: &Card, text: &str, next: Option<Service>) -> Result<()> {
     let is_off = next.map(|service| service.owner(board)).transpose()?.is_some_and(|owner| owner.is_none());
     app.report(data(card), format!("{text}{}", if is_off { "\nNext: bop run" } else { "" }))
 }
@@ -37,7 +38,7 @@ pub struct Approve {
 impl Approve {
     pub fn run(self, app: &App) -> Result<()> {
         let factory = app.factory()?;
-        let card = steer::approve(&factory, &self.id)?;
+        let card = steer::approve(&factory, &self.id, None)?;
         let (job, id) = (card.job(), ui::typed(card.job()));
         let (text, next) = match (&card.meta.approved_commit, card.state) {
             (Some(commit), _) => (format!("Approved {job} at {}.", short(commit)), Some(Service::MergeGate)),
@@ -102,9 +103,10 @@ impl Retry {
         };
         let (job, stage) = (card.job(), card.meta.stage());
         let (text, next) = match card.state {
-            State::Pending => {
-                (format!("{job} is pending, for its {stage} stage."), Some(Service::Dispatcher))
-            }
+            State::Pending => match obstacle(&board, &card)? {
+                Some(reason) => (format!("{job} is pending, and cannot start: {reason}"), None),
+                None => (format!("{job} is pending, for its {stage} stage."), Some(Service::Dispatcher)),
+            },
             State::Done => {
                 (format!("{job} is at the gate, which will look at it again."), Some(Service::MergeGate))
             }
@@ -114,57 +116,9 @@ impl Retry {
     }
 }
 
-/// Open a job's spec in $VISUAL or $EDITOR
-#[derive(clap::Args)]
-pub struct Edit {
-    /// The job's id
-    id: String,
-}
-
-impl Edit {
-    pub fn run(self, app: &App) -> Result<()> {
-        let board = app.board()?;
-        let card = job::live_card(&board, &self.id)?;
-        ensure!(
-            card.state != State::Merged,
-            "{} has merged already; deal a new card for more work",
-            card.job()
-        );
-        card.problem.iter().try_for_each(|problem| bail!("{problem}"))?;
-        // The card can move while the editor is open, and must not start on a draft, so a copy is edited.
-        let before = disk::if_found(fs_err::read(card.dir.join("spec.md")))?.unwrap_or_default();
-        let mut folder = tempfile::Builder::new().prefix("bop-edit-").tempdir()?;
-        let copy = folder.path().join("spec.md");
-        fs_err::write(&copy, &before)?;
-        let editor = variable("VISUAL").or(variable("EDITOR")).unwrap_or("vi".into());
-        let status = process::in_foreground("/bin/sh")
-            .args(["-c", &format!("{editor} \"$1\""), "sh"])
-            .arg(&copy)
-            .status()?;
-        let after = fs_err::read(&copy)?;
-        let save = || {
-            ensure!(status.success(), "`{editor}` {}; set EDITOR to your editor", process::describe(status));
-            disk::read_text(&copy, MAX_SPEC_BYTES)?;
-            let card = job::lock_live_card(&board, &self.id)?;
-            if after != before {
-                disk::write(&card.dir.join("spec.md"), &after)?;
-            }
-            Ok(Card::clone(&card))
-        };
-        let card = match save() {
-            Err(error) if after != before => {
-                folder.disable_cleanup(true);
-                bail!("{error:#}; your text is kept in {}", copy.display());
-            }
-            card => card?,
-        };
-        let text = match card.state {
-            _ if after == before => "The spec is unchanged.",
-            State::Running => "Saved. The agent that is running has the old spec; later runs get this one.",
-            State::Done => "Saved. Its work was done to the old spec; `bop retry --rework` sends it back.",
-            _ => "Saved.",
-        };
-        let next = (card.state == State::Pending && after != before).then_some(Service::Dispatcher);
-        report(app, &board, &card, text, next)
-    }
+/// What the user has to see to before a pending card can start.
+fn obstacle(board: &Board, card: &Card) -> Result<Option<String>> {
+    let index = Index::around(board, std::slice::from_ref(card))?;
+    let row = overview::rows(&index, index.at(&card.dir))?.pop();
+    Ok(row.filter(|row| row.needs_user).and_then(|row| row.reason))
 }

@@ -67,17 +67,17 @@ impl Finding {
 pub fn examine(board: Option<Board>) -> Result<Vec<Finding>> {
     let git = repo::check_git().map(|()| "recent enough");
     let mut findings = vec![Level::Error.unless("git", git, "install a current git")];
-    let (mut settings, mut factory) = (Settings::default(), None);
+    let (mut settings, mut factory) = (Some(Settings::default()), None);
     if let Some(board) = board {
         findings.extend(examine_cards(&board)?);
-        let read = board.settings().map(|read| settings = read).map(|()| "readable");
-        let opened = read.is_ok().then_some(machine()?).map(|machine| Factory::open(&board, &machine));
-        findings.push(Level::Error.unless("settings", read, "correct the file"));
-        for warning in &settings.warnings {
-            findings.push(Level::Warning.of("settings", warning).or_fix("remove or correct it"));
-        }
-        if let Some(opened) = opened {
-            let target = opened.map(|opened| factory.insert(opened).repo.target.clone());
+        let read = board.settings();
+        settings = read.as_ref().ok().cloned();
+        findings.push(Level::Error.unless("settings", read.map(|_| "readable"), "correct the file"));
+        if let Some(settings) = &settings {
+            for warning in &settings.warnings {
+                findings.push(Level::Warning.of("settings", warning).or_fix("remove or correct it"));
+            }
+            let target = Factory::open(&board, &machine()?).map(|it| factory.insert(it).repo.target.clone());
             let fix = "keep the board in a git repository with a commit";
             findings.push(Level::Error.unless("target", target, fix));
         }
@@ -88,7 +88,8 @@ pub fn examine(board: Option<Board>) -> Result<Vec<Finding>> {
     }
     findings.extend(factory.iter().flat_map(examine_factory));
     let confinement = factory.as_ref().map(|factory| factory.confinement.clone());
-    findings.push(match confinement.unwrap_or_else(|| Confinement::probe(settings.config.sandbox.enabled)) {
+    let is_wanted = settings.as_ref().is_none_or(|settings| settings.config.sandbox.enabled);
+    findings.push(match confinement.unwrap_or_else(|| Confinement::probe(is_wanted)) {
         Confinement::Bubblewrap(_) => Level::Ok.of("confinement", "bubblewrap works"),
         Confinement::SandboxExec => Level::Ok.of("confinement", "sandbox-exec works"),
         Confinement::Off => Level::Warning.of(
@@ -97,9 +98,12 @@ pub fn examine(board: Option<Board>) -> Result<Vec<Finding>> {
         ),
         Confinement::Missing(advice) => Level::Error.of("confinement", &advice),
     });
-    findings.extend(match &factory {
-        Some(factory) if settings.config.executor == Executor::Kubernetes => examine_cluster(factory)?,
-        _ => examine_agents(&settings, factory.as_ref())?,
+    findings.extend(match (&factory, &settings) {
+        (Some(factory), _) if factory.settings.config.executor == Executor::Kubernetes => {
+            examine_cluster(factory)?
+        }
+        (_, Some(settings)) => examine_agents(settings, factory.as_ref())?,
+        (_, None) => vec![Level::Warning.of("agents", "not checked; correct the settings first")],
     });
     Ok(findings)
 }

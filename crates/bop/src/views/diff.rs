@@ -9,7 +9,7 @@ use serde::Serialize;
 #[derive(Serialize)]
 pub struct Diff {
     pub id: String,
-    commit: Option<Oid>,
+    pub commit: Option<Oid>,
     pub files: Vec<String>,
     pub conflicts: Vec<String>,
     /// The patch as text.

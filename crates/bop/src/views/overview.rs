@@ -204,13 +204,14 @@ fn turn(service: Service, is_running: bool, busy: &str) -> Reason {
 }
 
 fn in_poker(card: &Card) -> String {
-    let step = match card.meta.estimates.len() {
-        _ if poker::is_revealed(&card.meta) => "consensus",
-        0 => "submit",
-        _ => "reveal",
+    let (estimates, id) = (card.meta.estimates.len(), ui::typed(card.job()));
+    let step = match poker::is_revealed(&card.meta) {
+        true if poker::has_joker(&card.meta) => format!("open {id}"),
+        true => format!("consensus {id} --glyph CARD"),
+        false if estimates == 0 => format!("submit {id}"),
+        false => format!("reveal {id}"),
     };
-    let (estimates, id) = (ui::count(card.meta.estimates.len(), "estimate"), ui::typed(card.job()));
-    format!("in planning poker, with {estimates}; next is `bop poker {step} {id}`")
+    format!("in planning poker, with {}; next is `bop poker {step}`", ui::count(estimates, "estimate"))
 }
 
 fn is_latest(index: &Index, card: &Card) -> bool {
@@ -224,8 +225,7 @@ pub fn live_jobs(index: &Index) -> impl Iterator<Item = &Card> {
 
 /// What a live job has used, over all its cards.
 pub fn job_usage(index: &Index, job: &str) -> Usage {
-    let cards = std::iter::successors(index.with_id(job).next(), |card| index.successor(card));
-    usage(cards.take(1000))
+    usage(index.with_id(job).take(1).flat_map(|first| index.chain(first)))
 }
 
 pub fn usage<'a>(cards: impl IntoIterator<Item = &'a Card>) -> Usage {

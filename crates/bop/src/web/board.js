@@ -92,13 +92,13 @@ async function submit(event) {
     output?.replaceChildren();
     form.closest("dialog")?.close();
     toast(form.dataset.done ?? "");
-    refresh();
   } catch (error) {
     const { message } = /** @type {Error} */ (error);
     if (output) output.textContent = message;
     else toast(message);
   }
   form.ariaBusy = null;
+  refresh();
 }
 
 const dialog = document.querySelector("dialog");

@@ -202,10 +202,12 @@ impl<'a> Site<'a> {
     }
 
     fn diff(&self, id: &str) -> Result<Value> {
-        let Diff { files, conflicts, diff, .. } =
+        let Diff { commit, files, conflicts, diff, .. } =
             Diff::read(&Factory::open(self.board, &machine()?)?, id, false)?;
         let lines = Vec::from_iter(diff.lines().take(MAX_DIFF_LINES).map(|line| format::shorten(line, 1000)));
-        Ok(context! { files, conflicts, lines, left_out => diff.lines().skip(MAX_DIFF_LINES).count() })
+        Ok(
+            context! { commit, files, conflicts, lines, left_out => diff.lines().skip(MAX_DIFF_LINES).count() },
+        )
     }
 
     pub fn timeline(&self, timeline: &Timeline) -> Result<String> {

@@ -145,10 +145,21 @@ async fn changes(State(server): Shared) -> impl IntoResponse {
     Sse::new(WatchStream::new(server.version.subscribe()).map(event))
 }
 
-async fn step_in(server: Shared, Path((id, action)): Path<(String, String)>) -> Response {
+#[derive(Deserialize)]
+struct Page {
+    shown: Option<String>,
+}
+
+async fn step_in(
+    server: Shared,
+    Path((id, action)): Path<(String, String)>,
+    Query(page): Query<Page>,
+) -> Response {
     respond(server, move |site| {
         match action.as_str() {
-            "approve" => steer::approve(&Factory::open(site.board, &machine()?)?, &id)?,
+            "approve" => {
+                steer::approve(&Factory::open(site.board, &machine()?)?, &id, page.shown.as_deref())?
+            }
             "retry" => steer::retry(site.board, &id)?,
             "kill" => steer::kill(site.board, &machine()?, &id)?,
             _ => bail!("{action:?} is not one of approve, retry and kill"),

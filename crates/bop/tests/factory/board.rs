@@ -259,3 +259,38 @@ fn a_merged_card_keeps_its_id_when_its_folder_is_renamed() {
     world.ok(&["run"]);
     assert_eq!(world.landed(), ["one", "two"]);
 }
+
+#[test]
+fn a_folder_of_the_board_is_not_taken_for_a_board_without_checks() {
+    let world = World::new();
+    world.ok(&["new", "implement", "a", "--team", "red", "--spec", "Do it."]);
+    for part in [".cards/red", ".cards/pending", ".cards/red/pending"] {
+        assert_has(&world.fails(&["--cards-dir", part, "run"]), &["is part of a board", "/.cards instead"]);
+    }
+    assert!(world.lines("runs").is_empty());
+}
+
+#[test]
+fn a_linked_worktree_with_the_committed_settings_uses_the_main_checkouts_board() {
+    let world = World::new();
+    world.card("a", json!({}));
+    world.sh("git add -f .cards/config.toml; git commit -qm Board; git worktree add -q ../linked -b feature");
+    let linked = world.repo.with_file_name("linked");
+    let list = world.spawn(world.command(crate::world::BOP).current_dir(linked).arg("list")).finish().ok();
+    assert_has(&list, &["Do a."]);
+}
+
+#[test]
+fn a_setting_in_the_wrong_table_is_given_its_place_and_a_misplaced_safeguard_stops_the_board() {
+    let world = World::new();
+    world.configure("[workspace]\nmax_workers = 2\nexpose = []");
+    assert_has(
+        &world.bop(&["status"]).stderr,
+        &["write `max_workers` above the first `[table]`", "write `expose` under `[sandbox]`"],
+    );
+    for setting in ["max_cost_per_day = 5.0", "target_branch = 'main'"] {
+        world.configure(&format!("[workspace]\n{setting}"));
+        assert_has(&world.fails(&["run"]), &["guards nothing", "above the first `[table]`"]);
+        assert_has(&world.fails(&["doctor"]), &["not checked"]);
+    }
+}

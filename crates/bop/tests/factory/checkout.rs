@@ -197,3 +197,18 @@ fn a_sparse_checkout_stays_sparse_while_agents_and_checks_see_everything() {
         assert_eq!(world.git(&["status", "--porcelain"]), "");
     }
 }
+
+#[test]
+fn an_edit_that_git_status_hides_holds_only_the_job_that_it_concerns() {
+    let world = World::new();
+    world.implementer("if [ $BOP_JOB_ID = b ]; then echo theirs > README.md; else echo x > $BOP_JOB_ID; fi");
+    world.git(&["update-index", "--skip-worktree", "README.md"]);
+    world.write("README.md", "my own edit\n");
+    for id in ["a", "b", "c"] {
+        world.card(id, json!({}));
+    }
+    world.ok(&["dispatcher", "--drain"]);
+    gate(&world);
+    assert_eq!(["a", "b", "c"].map(|id| world.state(id)), ["merged", "done", "merged"]);
+    assert_has(&world.reason("b"), &["README.md"]);
+}

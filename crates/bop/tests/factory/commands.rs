@@ -225,3 +225,54 @@ fn colour_codes_stay_out_of_a_commit_and_hide_no_code_from_a_page() {
     assert!(world.git(&["log", "-1", "--format=%B"]).starts_with("Go green\n\nAnd stay so.\n"));
     assert_has(&world.ok(&["inspect", "--html", "a"]), &[r"+a \u{1b}]0;hidden\u{7}"]);
 }
+
+#[test]
+fn an_edit_replaces_a_description_that_stood_as_the_spec() {
+    let mut world = World::new();
+    world.write(
+        "cards.yaml",
+        "[{id: edited, description: Delete it.}, {id: by-hand, description: Delete it.}]",
+    );
+    world.ok(&["import", "cards.yaml"]);
+    world.write(".cards/pending/bare.jobcard/meta.json", r#"{"description": "Delete it."}"#);
+    world.write(".cards/pending/by-hand.jobcard/spec.md", "Keep it.\n");
+    world.set_env("EDITOR", "perl -pi -e s/Delete/Keep/");
+    world.ok(&["edit", "edited"]);
+    world.ok(&["edit", "bare"]);
+    world.ok(&["run"]);
+    assert_eq!(world.git(&["log", "-3", "--format=%s"]), ["Keep it."; 3].join("\n"));
+    assert_eq!(world.sh("! grep -l Delete .cards/merged/*/logs/prompt.md"), "");
+}
+
+#[test]
+fn an_edit_to_a_job_that_lands_meanwhile_is_kept_aside() {
+    let mut world = World::new();
+    world.card("a", json!({}));
+    world.set_env("TMPDIR", world.shared.clone());
+    world.set_env("EDITOR", format!("'{}' run && echo More. >>", crate::world::BOP));
+    let said = world.fails(&["edit", "a"]);
+    assert_has(&said, &["has merged already", "your text is kept in"]);
+    assert_eq!(world.read(said.rsplit(' ').next().unwrap().trim_end()), "Do a.\nMore.\n");
+    assert_eq!(world.read(".cards/merged/a.jobcard/spec.md"), "Do a.\n");
+}
+
+#[test]
+fn a_slip_is_met_with_the_step_that_works() {
+    let world = World::new();
+    world.card("blocked", json!({"depends_on": ["nobody"]}));
+    let retried = world.ok(&["retry", "blocked"]);
+    assert!(retried.contains("cannot start: it depends on") && !retried.contains("bop run"), "{retried}");
+    assert_has(&world.fails(&["export", "blocked", "-o", "out/"]), &["does not exist"]);
+    for (entry, advice) in [
+        ("depends_on: blocked", "write a list"),
+        ("acceptance_criteria: 'cargo test'", "write a list"),
+        ("stage_budgets: {implment: 5}", "unknown stage \"implment\""),
+    ] {
+        world.write("cards.yaml", &format!("- id: a\n  spec: Do it.\n  {entry}\n"));
+        assert_has(&world.fails(&["import", "cards.yaml"]), &[advice]);
+    }
+    assert_has(&world.fails(&["run", "cards.yaml"]), &["is a file", "bop import"]);
+    world.write("cards.yaml", "[{id: a, spec: Do it., glyph: AS}]");
+    world.ok(&["import", "cards.yaml"]);
+    assert_eq!(world.meta("a")["glyph"], "🂡");
+}

@@ -531,3 +531,93 @@ fn a_conflict_that_was_resolved_before_the_runner_died_stays_resolved() {
     run.finish().ok();
     assert_eq!((world.landed(), world.read("README.md")), (vec!["a".to_owned()], "both\n".into()));
 }
+
+#[test]
+fn a_command_that_jobs_share_runs_once_after_what_precedes_it_in_each() {
+    let world = World::new();
+    let steps = |names: &[&str]| {
+        let commands = Vec::from_iter(names.iter().map(|name| format!("echo {name} >> $SHARED/checks")));
+        json!({ "acceptance_criteria": commands })
+    };
+    let cards = [
+        ("a", steps(&["test"])),
+        ("b", steps(&["build-b", "test", "lint"])),
+        ("c", steps(&["build-c", "test"])),
+    ];
+    finish(&world, &cards);
+    world.ok(&["merge-gate", "--drain"]);
+    assert_eq!(world.lines("checks"), ["build-b", "build-c", "test", "lint"]);
+}
+
+#[test]
+fn a_check_that_rewrites_files_neither_passes_nor_fails_another_job() {
+    for (wanted, state) in [("mended", "failed"), ("Demo", "merged")] {
+        let world = World::new();
+        let rewrites = json!({"acceptance_criteria": ["echo mended > README.md"]});
+        finish(
+            &world,
+            &[("a", rewrites), ("b", json!({"acceptance_criteria": [format!("grep {wanted} README.md")]}))],
+        );
+        world.ok(&["merge-gate", "--drain"]);
+        assert_eq!((world.state("a"), world.state("b")), ("merged", state));
+    }
+}
+
+#[test]
+fn two_jobs_that_mend_the_target_together_land_although_they_came_apart() {
+    let world = World::new();
+    world.configure("gate.checks = ['test -f a.txt', 'test -f b.txt']");
+    let _gate = world.start(&["merge-gate"]);
+    finish(&world, &[("a", json!({}))]);
+    world.wait("the hold", || world.reason("a").contains("no job is to blame"));
+    finish(&world, &[("b", json!({}))]);
+    world.wait_for("b", "merged");
+    assert_eq!(world.landed(), ["a", "b"]);
+}
+
+#[test]
+fn a_job_is_held_while_one_of_its_cards_is_in_failed() {
+    let world = World::new();
+    finish(&world, &[("a", json!({"stage_chain": ["implement", "qa"]}))]);
+    world.sh("mv .cards/done/a.jobcard .cards/failed/");
+    world.ok(&["merge-gate", "--drain"]);
+    assert_has(&world.reason("a"), &["its card a is in failed/; move that back"]);
+    world.sh("mv .cards/failed/a.jobcard .cards/done/");
+    world.ok(&["merge-gate", "--drain"]);
+    assert_eq!(world.landed(), ["a"]);
+}
+
+#[test]
+fn a_card_whose_lock_is_kept_says_so_and_stops_no_other() {
+    let world = World::new();
+    world.configure("max_workers = 1");
+    finish(&world, &[("a", json!({}))]);
+    world.card("b", json!({"priority": 0}));
+    world.card("c", json!({}));
+    let locks = ["a", "b"].map(|id| bop_core::disk::Flock::wait(&world.dir_of(id)).unwrap());
+    world.ok(&["run"]);
+    world.expect("c", "merged");
+    for id in ["a", "b"] {
+        assert_has(&world.reason(id), &["another program holds the lock"]);
+    }
+    drop(locks);
+    world.ok(&["run"]);
+    assert_eq!(["a", "b"].map(|id| world.state(id)), ["merged"; 2]);
+    assert_eq!(world.landed(), ["a", "c", "b"]);
+}
+
+#[test]
+fn a_hold_and_a_check_put_on_an_earlier_card_reach_the_cards_that_the_job_deals() {
+    let world = World::new();
+    world.agent(r#"echo x > $BOP_STAGE; [ $BOP_STAGE = plan ] || echo '[{id: more, spec: More.}]' > "$OUT/cards.yaml""#);
+    world.card("a", json!({"stage_chain": ["plan", "implement"]}));
+    world.ok(&["dispatcher", "--once"]);
+    edit(&world, "a", "decision_required", json!(true));
+    edit(&world, "a", "acceptance_criteria", json!(["false"]));
+    world.ok(&["dispatcher", "--once"]);
+    let dealt = world.meta("more");
+    assert_eq!(
+        (&dealt["decision_required"], &dealt["acceptance_criteria"]),
+        (&json!(true), &json!(["false"]))
+    );
+}

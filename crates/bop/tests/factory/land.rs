@@ -126,3 +126,17 @@ fn a_landing_that_was_cut_short_is_not_taken_for_that_of_a_later_commit() {
     };
     assert!((0..).take_while(crashes_at).count() > 10);
 }
+
+#[test]
+fn landing_a_failed_jobs_branch_closes_the_job_and_frees_its_dependants() {
+    let world = World::new();
+    world.agent("echo x > $BOP_JOB_ID.txt; reply 'VERDICT: FAIL'");
+    world.card("a", json!({"stage_chain": ["implement", "qa"]}));
+    world.card("b", json!({"depends_on": ["a"]}));
+    world.fails(&["run"]);
+    world.ok(&["land", "job/a"]);
+    assert_eq!(world.git(&["log", "-1", "--format=%s"]), "Do a.");
+    assert_eq!(["a", "a-qa"].map(|id| world.state(id)), ["merged"; 2]);
+    world.ok(&["run"]);
+    assert_eq!(world.landed(), ["land-job-a", "b"]);
+}

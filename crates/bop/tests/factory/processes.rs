@@ -262,10 +262,23 @@ fn a_dead_owners_lock_is_reclaimed_by_exactly_one_contender() {
 }
 
 #[test]
+fn a_heartbeat_that_stands_still_in_the_future_is_reaped() {
+    let world = World::new();
+    let mut lease = lease(1, jiff::Timestamp::UNIX_EPOCH, "2999-01-01T00:00:00Z".parse().unwrap());
+    lease["host"] = json!("another");
+    forge_run(&world, "ahead", lease);
+    let _dispatcher = world.start(&["dispatcher"]);
+    world.wait("it to be reaped", || !world.is("ahead", "running"));
+}
+
+#[test]
 fn a_lock_of_another_make_is_respected_while_its_owner_lives() {
     let world = World::new();
     let owner = world.spawn(world.command("sleep").arg("600"));
     let mut record = json!({"pid": owner.pid(), "pid_start_time": process::start_time(owner.pid()), "host": process::host_name()});
+    world.write(".cards/.locks/dispatcher.lock/owner.json", &record.to_string());
+    assert_has(&world.fails(&["dispatcher", "--once"]), &[&format!("pid {}", owner.pid())]);
+    record["pid_start_time"] = json!(1_798_761_600);
     world.write(".cards/.locks/dispatcher.lock/owner.json", &record.to_string());
     assert_has(&world.fails(&["dispatcher", "--once"]), &[&format!("pid {}", owner.pid())]);
     record["pid_start_time"] = json!("2020-01-01T00:00:00Z");

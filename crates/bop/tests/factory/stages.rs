@@ -215,3 +215,34 @@ fn a_note_reaches_later_prompts_when_its_job_lands_and_memory_stays_bounded() {
     assert!(!prompt.contains("note of refused") && prompt.len() < 6000, "{prompt}");
     assert_eq!(world.sh("ls .cards/memory").lines().count(), 101);
 }
+
+#[test]
+fn a_review_that_comes_first_leads_to_implement_whatever_its_verdict() {
+    for verdict in ["PASS", "FAIL"] {
+        let world = World::new();
+        world.agent(&format!("echo x > x; reply 'Found a slip.' 'VERDICT: {verdict}'"));
+        world.card("a", json!({"stage_chain": ["qa", "implement"], "max_reworks": 1}));
+        world.ok(&["run"]);
+        assert_eq!(
+            (world.landed(), world.lines("runs").join(" ")),
+            (vec!["a".into()], "a a-implement".into())
+        );
+        assert_has(&prompt(&world, "a-implement"), &["Found a slip."]);
+    }
+}
+
+#[test]
+fn a_later_card_waits_for_a_dependency_that_is_added_to_it() {
+    let world = World::new();
+    world.card("a", json!({"stage_chain": ["implement", "qa"]}));
+    world.ok(&["dispatcher", "--once"]);
+    world.card("held", json!({"decision_required": true}));
+    let mut meta = world.meta("a-qa");
+    meta["depends_on"] = json!(["held"]);
+    world.write(".cards/pending/a-qa.jobcard/meta.json", &meta.to_string());
+    world.ok(&["run"]);
+    assert_eq!(world.reason("a"), "waiting for held to merge");
+    world.ok(&["approve", "held"]);
+    world.ok(&["run"]);
+    assert_eq!(world.landed(), ["held", "a"]);
+}

@@ -56,8 +56,9 @@ impl Server {
 
     pub fn ping(&self) -> Result<()> {
         let request = self.client.get(format!("{}/api/version", self.url));
-        let reply = request.config().timeout_global(Some(Duration::from_secs(2))).build().call();
-        reply.map(drop).with_context(|| format!("no server answers at {}", self.url))
+        let config = request.config().timeout_global(Some(Duration::from_secs(2)));
+        let reply = config.http_status_as_error(true).build().call();
+        reply.map(drop).with_context(|| format!("no Ollama server answers at {}", self.url))
     }
 
     /// Refuses a server that is too old to know `truncate`. One that gives no version is trusted.

@@ -18,6 +18,7 @@ use bop_core::repo::git::short;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use jiff::Timestamp;
 use serde_json::json;
+use unicode_width::UnicodeWidthStr;
 
 use crate::commands::EXIT_INTERRUPTED;
 use crate::print;
@@ -67,7 +68,7 @@ impl Progress {
     }
 
     pub fn line(&self, job: &str, style: Style, text: &str) -> Result<()> {
-        let name = format!("{job:<0$}", self.name_width);
+        let name = ui::fit(job, job.width().max(self.name_width));
         let line =
             ui::wrapped_columns("", &[vec![(DIM, ui::clock()), (BOLD, name), (style, text.to_owned())]]);
         if self.json { Ok(()) } else { ui::unless_closed(self.footer.suspend(|| ui::say(line))) }
@@ -79,7 +80,7 @@ impl Progress {
         }
         self.refreshed = Instant::now();
         if self.name_width == 0 {
-            self.name_width = index.all().map(|card| card.job().chars().count()).max().unwrap_or(0).min(28);
+            self.name_width = index.all().map(|card| card.job().width()).max().unwrap_or(0).min(28);
         }
         self.read_journal()?;
         for rest in Rests::read(&self.board).current().filter(|rest| !rest.needs_user) {

@@ -97,3 +97,27 @@ fn a_deal_is_announced_to_open_pages_and_one_that_is_refused_says_why() {
     assert_has(&site.post("/deal", "spec=x&id=../x"), &["422", "may not start with a dot"]);
     assert_has(&site.post("/card/nobody/retry", ""), &["422", "no card has the id"]);
 }
+
+#[test]
+fn approving_from_a_cards_page_is_for_the_commit_that_it_showed() {
+    let world = World::new();
+    world.card("a", json!({"decision_required": true}));
+    world.ok(&["run"]);
+    let mut site = Site::start(&world);
+    let token = site.query.clone();
+    let shown_query = |site: &Site| {
+        let page = site.get("/card/a");
+        page.split_once("/card/a/approve").unwrap().1.split_once('"').unwrap().0.replace("&amp;", "&")
+    };
+    let stale = shown_query(&site);
+    world.sh("git branch -f job/a $(git commit-tree -p job/a -m Unseen job/a^{tree})");
+    let fresh = shown_query(&site);
+    assert!(stale.starts_with(&token) && stale != fresh, "{stale}");
+
+    site.query = stale;
+    assert_has(&site.post("/card/a/approve", ""), &["422", "has changed since it was shown"]);
+    assert!(world.meta("a")["approved_commit"].is_null());
+    site.query = fresh;
+    assert!(site.post("/card/a/approve", "").starts_with("303"));
+    assert_eq!(world.meta("a")["approved_commit"], world.git(&["rev-parse", "job/a"]));
+}
