@@ -19,7 +19,8 @@ const MAX_HIGHLIGHTED: usize = 4096;
 
 pub fn advice_on_failure(row: &Row) -> String {
     let id = ui::typed(&row.job);
-    paint(DIM, &format!("  `bop inspect {id}` shows more, and `bop retry {id}` tries again."))
+    let advice = format!("`bop inspect {id}` shows more, and `bop retry {id}` tries again.");
+    ui::wrapped_columns("  ", &[vec![(DIM, advice)]])
 }
 
 pub fn table(heading: &str, rows: Vec<Vec<(Style, String)>>, limit: usize) -> Option<String> {

@@ -173,8 +173,9 @@ pub fn clipped_columns(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
         };
         *widest -= 1;
     }
-    let clip =
-        |((style, text), &width): (&(Style, String), _)| (*style, fit(text, width).trim_end().to_owned());
+    let clip = |((style, text), &width): (&(Style, String), _)| {
+        (*style, if text.width() > width { fit(text, width) } else { text.clone() })
+    };
     let clipped = Vec::from_iter(rows.iter().map(|row| row.iter().zip(&widths).map(clip).collect()));
     let lines = columns(indent, &clipped);
     Vec::from_iter(names.into_iter().zip(lines.split('\n')).map(|(name, line)| name + line)).join("\n")

@@ -265,7 +265,7 @@ fn a_dead_owners_lock_is_reclaimed_by_exactly_one_contender() {
 fn a_heartbeat_that_stands_still_in_the_future_is_reaped() {
     let world = World::new();
     let mut lease = lease(1, jiff::Timestamp::UNIX_EPOCH, "2999-01-01T00:00:00Z".parse().unwrap());
-    lease["host"] = json!("another");
+    lease.as_mut().unwrap()["host"] = json!("another");
     forge_run(&world, "ahead", lease);
     let _dispatcher = world.start(&["dispatcher"]);
     world.wait("it to be reaped", || !world.is("ahead", "running"));
