@@ -106,7 +106,8 @@ fn work(
                 break;
             }
             Ok(next @ (Next::Wait(patience) | Next::Idle(patience))) => {
-                (shift.after_death, trouble) = (false, None);
+                shift.after_death = false;
+                trouble = None;
                 // Nothing signals the end of a service that is killed, so one that waits on the other looks.
                 patience.or((drains && matches!(next, Next::Idle(_))).then_some(RETRY))
             }

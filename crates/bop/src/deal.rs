@@ -43,7 +43,8 @@ pub fn card(board: &Board, template: &str, id: &str, spec: Option<&str>, options
                 known.join(", ")
             );
         }
-        (draft.meta.provider_chain, draft.meta.stage_providers) = (options.provider, Default::default());
+        draft.meta.provider_chain = options.provider;
+        draft.meta.stage_providers = Default::default();
     }
     for id in &options.after {
         if board.look_up(id)?.is_none() {

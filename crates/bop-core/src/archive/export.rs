@@ -84,7 +84,8 @@ impl Packer {
         if !found.is_file() {
             self.left_out.push(name.to_owned());
         } else if let Some((file, size)) = disk::open_agent_file(path)? {
-            (self.files, self.bytes) = (self.files + 1, self.bytes + size);
+            self.files += 1;
+            self.bytes += size;
             check_size(self.files, self.bytes.into())?;
             let written = jiff::ZonedDateTime::try_from(found.modified()?)?.datetime();
             let options = SimpleFileOptions::default()

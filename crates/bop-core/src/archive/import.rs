@@ -12,7 +12,7 @@ use zip::ZipArchive;
 use super::{BUNDLE, Shipment, check_size, is_litter};
 use crate::board::card::Card;
 use crate::board::deal::Draft;
-use crate::board::{State, check_team, job};
+use crate::board::{Board, State, check_team, job};
 use crate::disk;
 use crate::factory::Factory;
 use crate::format::meta::{self, Meta, Outcome};
@@ -44,25 +44,7 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
     let (job, last) = (found[0].id.clone(), found[found.len() - 1].clone());
     names::check("id", &job, names::MAX_JOB_ID)?;
 
-    let mut present = Vec::new();
-    for card in &found {
-        present.extend(board.look_up(&card.id)?);
-    }
-    // An import that was cut short is finished. Its cards are dealt first to last.
-    let is_partial = present.len() < found.len()
-        && present.iter().zip(&found).all(|(there, card)| {
-            there.meta.quarantined
-                && there.id == card.id
-                && there.meta.created == card.meta.created
-                && there.meta.next.is_some()
-        });
-    if let Some(holder) = present.first().filter(|_| !is_partial) {
-        bail!(
-            "the id {:?} is taken by the card in {}, and an import replaces none",
-            holder.id,
-            holder.dir.display()
-        );
-    }
+    let mut present = dealt_before(board, &found)?;
 
     // Only this repository can say that the job has landed.
     let claimed = last.meta.landed_commit.as_ref();
@@ -97,7 +79,8 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
             .into_iter()
             .filter_map(|path| Some((path.clone(), path.file_name()?.into())));
         let mut draft = Draft::of(meta, &card.text, files.collect());
-        (draft.team, draft.state) = (team.map(String::from), state);
+        draft.team = team.map(String::from);
+        draft.state = state;
         drafts.push(draft);
     }
     board.check_free(&drafts)?;
@@ -110,6 +93,29 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
     board.remember_config()?;
     present.extend(board.deal(drafts)?);
     Ok(Shipment { cards: present, head, left_out: Vec::new() })
+}
+
+/// The first few of `found`, if an import of them was cut short. Any other card with one of their ids is an error.
+fn dealt_before(board: &Board, found: &[Card]) -> Result<Vec<Card>> {
+    let mut present = Vec::new();
+    for card in found {
+        present.extend(board.look_up(&card.id)?);
+    }
+    let is_partial = present.len() < found.len()
+        && present.iter().zip(found).all(|(there, card)| {
+            there.meta.quarantined
+                && there.id == card.id
+                && there.meta.created == card.meta.created
+                && there.meta.next.is_some()
+        });
+    if let Some(holder) = present.first().filter(|_| !is_partial) {
+        bail!(
+            "the id {:?} is taken by the card in {}, and an import replaces none",
+            holder.id,
+            holder.dir.display()
+        );
+    }
+    Ok(present)
 }
 
 /// A card's `meta.json` without what it says of approvals and live processes.

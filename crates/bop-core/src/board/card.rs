@@ -197,7 +197,8 @@ impl Locked {
         if meta != self.card.meta {
             let text = meta.rewrite(&self.card.text)?;
             disk::write(&self.card.dir.join("meta.json"), &text)?;
-            (self.card.meta, self.card.text) = (meta, text);
+            self.card.meta = meta;
+            self.card.text = text;
             // Watchers of the state's folder see no change inside a card, but they see this.
             self.lock.folder().set_modified(SystemTime::now())?;
         }
@@ -234,7 +235,8 @@ impl Locked {
         } else {
             disk::rename_new(&self.dir, &to)?
         }
-        (self.card.dir, self.card.state) = (to, state);
+        self.card.dir = to;
+        self.card.state = state;
         Ok(())
     }
 }

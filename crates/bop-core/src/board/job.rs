@@ -282,7 +282,9 @@ pub fn retry(board: &Board, card: &mut Locked) -> Result<()> {
         }
         meta.enter_stage(&stage);
         meta.retry_count += 1;
-        (meta.failure_reason, meta.rejected, meta.deaths) = (None, false, 0);
+        meta.failure_reason = None;
+        meta.rejected = false;
+        meta.deaths = 0;
     })?;
     card.move_to(board, State::Pending)
 }

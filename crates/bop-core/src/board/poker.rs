@@ -76,7 +76,8 @@ pub fn consensus(board: &Board, id: &str, glyph: Glyph) -> Result<Card> {
         meta.priority = Some(meta.priority());
         let old_suit = meta.glyph.as_deref().and_then(Glyph::leading).and_then(Glyph::suit).map(String::from);
         meta.token.take_if(|token| Some(&*token) == old_suit.as_ref());
-        (meta.glyph, meta.poker_round) = (Some(glyph.to_string()), None);
+        meta.glyph = Some(glyph.to_string());
+        meta.poker_round = None;
         meta.fill_token();
         meta.estimates.clear();
     })?;

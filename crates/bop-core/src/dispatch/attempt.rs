@@ -58,6 +58,12 @@ impl Ending {
             setup_failure: None,
         }
     }
+
+    /// For what comes to light once the agent has ended.
+    pub fn overrule(&mut self, outcome: Outcome, reason: String) {
+        self.outcome = outcome;
+        self.reason = reason;
+    }
 }
 
 impl From<anyhow::Error> for Ending {

@@ -46,13 +46,8 @@ pub fn add_broken_setup(card: &Card, reason: &str) -> Result<()> {
 
 fn render(factory: &Factory, card: &Card, provider: &str, output: &Path) -> Result<String> {
     let (board, meta) = (&factory.board, &card.meta);
-    let input = |name: &str| -> Result<String> {
-        Ok(disk::read_tail(&card.input().join(name), 0, 2 * MAX_RESULT_BYTES)?
-            .unwrap_or_default()
-            .trim()
-            .to_owned())
-    };
-    let (refined, prior, findings) = (input("spec.md")?, input("prior.md")?, input("findings.md")?);
+    let (refined, prior, findings) =
+        (input(card, "spec.md")?, input(card, "prior.md")?, input(card, "findings.md")?);
     let task = Some(card.task(&board.template_specs()?)?)
         .filter(|task| !task.is_empty())
         .map_or_else(|| card.spec(), Ok)?;
@@ -81,7 +76,7 @@ fn render(factory: &Factory, card: &Card, provider: &str, output: &Path) -> Resu
                 ("provider", provider),
                 ("worktree_branch", &card.branch()),
                 ("spec", &spec),
-                ("plan", &input("plan.md")?),
+                ("plan", &input(card, "plan.md")?),
                 ("prior_stage_output", &prior),
                 ("acceptance_criteria", &criteria),
                 ("memory", &memory),
@@ -105,23 +100,29 @@ fn render(factory: &Factory, card: &Card, provider: &str, output: &Path) -> Resu
             if reviews { String::new() } else { extras(card, output) },
         ]),
     };
-    let conflicts: String = meta.conflicts.iter().map(|file| format!("\n- {file}")).collect();
-    let conflicts = format!(
-        "{} was merged in, and these files conflict. Keep what both sides meant, and leave no conflict markers.{conflicts}",
-        factory.repo.target
-    );
-    let rework = format!(
+    let charge = if reviews { review(factory, card)? } else { conflicts(factory, card) };
+    Ok(paragraphs([body, rework(&findings), charge]) + "\n")
+}
+
+fn input(card: &Card, name: &str) -> Result<String> {
+    let text = disk::read_tail(&card.input().join(name), 0, 2 * MAX_RESULT_BYTES)?;
+    Ok(text.unwrap_or_default().trim().to_owned())
+}
+
+fn rework(findings: &str) -> String {
+    let text = format!(
         "The branch holds an earlier attempt. Put this right, then describe the whole change in your reply.\n\n{findings}"
     );
-    Ok(paragraphs([
-        body,
-        section("Why the work was sent back", if findings.is_empty() { "" } else { &rework }),
-        section(
-            "Merge conflicts to resolve",
-            if meta.conflicts.is_empty() || reviews { "" } else { &conflicts },
-        ),
-        if reviews { review(factory, card)? } else { String::new() },
-    ]) + "\n")
+    section("Why the work was sent back", if findings.is_empty() { "" } else { &text })
+}
+
+fn conflicts(factory: &Factory, card: &Card) -> String {
+    let files: String = card.meta.conflicts.iter().map(|file| format!("\n- {file}")).collect();
+    let text = format!(
+        "{} was merged in, and these files conflict. Keep what both sides meant, and leave no conflict markers.{files}",
+        factory.repo.target
+    );
+    section("Merge conflicts to resolve", if files.is_empty() { "" } else { &text })
 }
 
 fn extras(card: &Card, output: &Path) -> String {

@@ -66,7 +66,7 @@ pub(super) fn reap(
         Ok(notes) => note(&card, &notes)?,
         // Its agent may still be at work.
         Err(error) if error.is::<cluster::Refusal>() => return Err(error),
-        Err(error) => (ending.outcome, ending.reason) = (Outcome::Failed, format!("{error:#}")),
+        Err(error) => ending.overrule(Outcome::Failed, format!("{error:#}")),
     }
     ending.report = read_report(&card)?;
     settle(factory, card, ending).map(|()| true)

@@ -116,12 +116,17 @@ fn claim(order: &Order, git: &Git, lease: &mut Lease) -> Result<Option<(Card, Fl
     disk::write_unsynced(&card.logs().join("pid"), format!("{}\n", lease.pid))?;
     card.move_to(&factory.board, State::Running)?;
     card.update(|meta| {
-        (meta.id, meta.created, meta.worktree_branch) = (Some(id), Some(created), Some(branch));
+        meta.id = Some(id);
+        meta.created = Some(created);
+        meta.worktree_branch = Some(branch);
         meta.base_commit = first_base.or(meta.base_commit.take());
         // The card may have been moved back by hand from anywhere.
         meta.next_undealt = false;
-        (meta.next, meta.failure_reason, meta.hold_reason, meta.landed_commit, meta.rejected) =
-            (None, None, None, None, false);
+        meta.next = None;
+        meta.failure_reason = None;
+        meta.hold_reason = None;
+        meta.landed_commit = None;
+        meta.rejected = false;
         meta.runs
             .iter_mut()
             .filter(|run| run.outcome.is_none())
@@ -186,10 +191,8 @@ impl Runner<'_> {
         ending.report = read_report(&self.card)?;
         ending.start_commit = Some(route.start.clone());
         match saved {
-            Err(error) => (ending.outcome, ending.reason) = (Outcome::Failed, format!("{error:#}")),
-            Ok(Saved { trouble: Some(trouble), .. }) => {
-                (ending.outcome, ending.reason) = (Outcome::Failed, trouble)
-            }
+            Err(error) => ending.overrule(Outcome::Failed, format!("{error:#}")),
+            Ok(Saved { trouble: Some(trouble), .. }) => ending.overrule(Outcome::Failed, trouble),
             Ok(Saved { commit, notes, .. }) => {
                 note(&self.card, &notes)?;
                 if let Some(commit) = &commit {

@@ -62,34 +62,28 @@ fn sequel(meta: &Meta, ending: &Ending) -> Sequel {
 
 /// Records how the card's run ended, and moves the card on. The run's work must have been saved.
 pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) -> Result<()> {
-    let mut dealt = card.meta.dealt.clone();
+    let mut meta = card.meta.clone();
     if card.logs().join(KILL_FILE).exists() {
-        (ending.outcome, ending.reason) = (Outcome::Killed, KILLED.into());
+        ending.overrule(Outcome::Killed, KILLED.into());
     } else if ending.outcome == Outcome::Success {
-        // What follows rests on these, so they must not be lost when the card's record is not.
-        let mut files =
-            ["result.md", "cards.yaml", "memory.md"].map(|name| card.output().join(name)).to_vec();
-        files.retain(|file| file.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() > 0));
-        disk::sync_all(&files)?;
+        sync_output(&card)?;
         match deal(factory, &card) {
-            Ok(ids) => dealt.extend(ids),
+            Ok(ids) => meta.dealt.extend(ids),
             // As on another branch, where the templates are missing too. The stage runs again when they are back.
             Err(error) if factory.board.config_text().is_err() => {
-                (ending.outcome, ending.reason) = (Outcome::Interrupted, format!("{error:#}"))
+                ending.overrule(Outcome::Interrupted, format!("{error:#}"))
             }
             Err(error) => {
-                (ending.outcome, ending.reason) =
-                    (Outcome::Failed, format!("output/cards.yaml dealt nothing: {error:#}"))
+                ending.overrule(Outcome::Failed, format!("output/cards.yaml dealt nothing: {error:#}"))
             }
         }
     }
     if let Some(full) =
         factory.full_disk().filter(|_| matches!(ending.outcome, Outcome::Failed | Outcome::Died))
     {
-        (ending.outcome, ending.reason) = (Outcome::Interrupted, full);
+        ending.overrule(Outcome::Interrupted, full);
     }
 
-    let mut meta = Meta { dealt, ..card.meta.clone() };
     let rejection = if ending.outcome == Outcome::Success { job::rejection_by_review(&card)? } else { None };
     let sequel = rejection.unwrap_or_else(|| sequel(&meta, &ending));
     if let Some(run) = meta.runs.last_mut().filter(|run| run.outcome.is_none()) {
@@ -115,6 +109,13 @@ pub(super) fn settle(factory: &Factory, mut card: Locked, mut ending: Ending) ->
     meta.conflicts = conflicts_left(factory, &card)?;
     job::conclude(&factory.board, &mut card, &sequel, |stored| *stored = meta)?;
     job::carry_on(&factory.board, &factory.settings.config, &mut card)
+}
+
+/// What follows a run rests on these files, so they must not be lost when the card's record is not.
+fn sync_output(card: &Card) -> Result<()> {
+    let mut files = ["result.md", "cards.yaml", "memory.md"].map(|name| card.output().join(name)).to_vec();
+    files.retain(|file| file.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() > 0));
+    disk::sync_all(&files)
 }
 
 /// What the user should know of a run, although it does not fail it.

@@ -168,7 +168,9 @@ impl Run {
         self.outcome = Some(outcome);
         self.ended_at = Some(super::now());
         self.model = model.or(self.model.take());
-        (self.prompt_tokens, self.completion_tokens, self.cost_usd) = (spent.input, spent.output, spent.cost);
+        self.prompt_tokens = spent.input;
+        self.completion_tokens = spent.output;
+        self.cost_usd = spent.cost;
     }
 }
 

@@ -60,7 +60,8 @@ pub fn hand_in(
         meta.title = Some(title.to_owned()).filter(|title| !title.is_empty());
         meta.summary = Some(body.trim().to_owned()).filter(|body| !body.is_empty());
         meta.approved_commit.take_if(|approved| *approved != head);
-        (meta.head_commit, meta.hold_reason) = (Some(head.clone()), None);
+        meta.head_commit = Some(head.clone());
+        meta.hold_reason = None;
         meta.parent = failed.map(|card| card.id.clone());
         meta.tighten(&asked);
         meta.set_status(StageStatus::Done);

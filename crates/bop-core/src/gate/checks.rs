@@ -88,7 +88,6 @@ pub fn run(
             scope: Scope::Board,
         }));
     }
-    let output_file = factory.pool.dir().join("gate.log");
     let mut transcript = format!(
         "bop: testing {}, with {} job(s) on top of {}, at {}\n",
         short(commit),
@@ -105,16 +104,9 @@ pub fn run(
         if scope == Scope::Job && differ && altered_before.is_none() {
             altered_before = Some(workspace.altered_files()?);
         }
-        disk::remove(&output_file)?;
-        let interruption = || Ok(interrupt()?.then(|| (Outcome::Interrupted, String::new())));
-        let how = match workspace.run_line(command, &output_file, interruption)? {
-            Err((Outcome::Interrupted, _)) => return Ok(Checked::Interrupted),
-            Err((_, how)) => Some(how),
-            Ok(status) => (!status.success()).then(|| process::describe(status)),
+        let Some((how, output)) = run_one(factory, &workspace, command, &mut interrupt)? else {
+            return Ok(Checked::Interrupted);
         };
-        let output =
-            disk::read_tail(&output_file, 0, if how.is_some() { KEPT_ON_FAILURE } else { KEPT_ON_SUCCESS })?
-                .unwrap_or_default();
         transcript += &format!("$ {command}\n{output}bop: it {}\n", how.as_deref().unwrap_or("passed"));
         if let Some(how) = how {
             if is_setup {
@@ -140,6 +132,25 @@ pub fn run(
         }
     }
     Ok(checked)
+}
+
+/// How the command failed, if it did, and the end of its output. `None` means that it was interrupted.
+fn run_one(
+    factory: &Factory,
+    workspace: &Workspace,
+    command: &str,
+    mut interrupt: impl FnMut() -> Result<bool>,
+) -> Result<Option<(Option<String>, String)>> {
+    let log = factory.pool.dir().join("gate.log");
+    disk::remove(&log)?;
+    let interruption = || Ok(interrupt()?.then(|| (Outcome::Interrupted, String::new())));
+    let how = match workspace.run_line(command, &log, interruption)? {
+        Err((Outcome::Interrupted, _)) => return Ok(None),
+        Err((_, how)) => Some(how),
+        Ok(status) => (!status.success()).then(|| process::describe(status)),
+    };
+    let kept = if how.is_some() { KEPT_ON_FAILURE } else { KEPT_ON_SUCCESS };
+    Ok(Some((how, disk::read_tail(&log, 0, kept)?.unwrap_or_default())))
 }
 
 fn end_of(text: &str, bytes: u64) -> &str {

@@ -134,8 +134,10 @@ fn merge_cards(factory: &Factory, landed: &Landed, log: &dyn Log) -> Result<Card
             if is_last && !meta.gate_runs.contains(&landed.turn) {
                 meta.gate_runs.push(landed.turn.clone());
             }
-            (meta.landed_commit, meta.unchecked) = (landed.commit.clone(), landed.unchecked);
-            (meta.hold_reason, meta.failure_reason) = (None, None);
+            meta.landed_commit = landed.commit.clone();
+            meta.unchecked = landed.unchecked;
+            meta.hold_reason = None;
+            meta.failure_reason = None;
         })?;
         if let Err(error) = memory::keep(board, &card) {
             log.warn(&format!("{}: its note was not kept: {error:#}", card.id));

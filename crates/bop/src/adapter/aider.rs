@@ -65,7 +65,8 @@ impl Reader for Prose {
         if let Some(usage) = usage(line) {
             progress.usage += usage;
             if line.starts_with("Tokens: ") {
-                (self.answered, self.gave_up) = (true, false);
+                self.answered = true;
+                self.gave_up = false;
                 progress.said(&std::mem::take(&mut self.printed));
             }
             return;

@@ -49,35 +49,15 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, app: &App) -> Result<ExitCode> {
-        ensure!(
-            self.goal.is_some() || self.options == deal::Options::default(),
-            "--check, --after, --provider and --team are for a goal's card; give a goal too"
-        );
-        ensure!(
-            self.goal.as_ref().is_none_or(|goal| !goal.trim().is_empty()),
-            "the goal is empty; say what you want done"
-        );
-        self.zellij.then(zellij::check_installed).transpose()?;
-        let board = if self.goal.is_some() && app.find_board()?.is_none() {
-            let (board, _) = init::create(app)?;
-            if !app.json {
-                ui::unless_closed(init::describe(&board).and_then(|()| ui::say("")))?;
-            }
-            board
-        } else {
-            app.board()?
-        };
-        let mut factory = Factory::open(&board, &machine()?)?;
+        self.check()?;
+        let board = self.board(app)?;
+        let factory = Factory::open(&board, &machine()?)?;
         let mut progress = Progress::new(&board, app.json)?;
         if let Some(goal) = &self.goal {
             let is_card = board.card_named(goal, &State::LIVE)?.is_some();
             ensure!(
                 !is_card,
                 "{goal} is a card, and `bop run` takes a goal; a plain `bop run` works on every card"
-            );
-            ensure!(
-                !Path::new(goal).is_file(),
-                "{goal} is a file, and `bop run` takes a goal; use `bop import` for a backlog, or `bop new --spec-file`"
             );
             let card =
                 deal::card(&board, &self.template, &deal::id_for(&board, goal)?, Some(goal), self.options)?;
@@ -94,35 +74,66 @@ impl Args {
         let max_workers = self.max_workers;
         let mut services =
             Service::ALL.map(|service| Supervised { service, max_workers, started: false, child: None });
-        let mut follow = || -> Result<()> {
-            while !watch.stopping {
-                // What the services wait out, they also report.
-                factory.settings = board.settings().unwrap_or(factory.settings.clone());
-                // A gate that found no dispatcher would take the board for drained.
-                let mut may_start = true;
-                for supervised in &mut services {
-                    may_start &= supervised.keep_running(&factory, &watch, may_start)?;
-                }
-                progress.update(&watch.index)?;
-                let has_work = |index: &_| {
-                    Ok(Service::Dispatcher.has_work(&factory, index)?
-                        || Service::MergeGate.has_work(&factory, index)?)
-                };
-                if services.iter().all(|supervised| supervised.child.is_none())
-                    && watch.confirm(|index| has_work(index).map(|work: bool| !work))?
-                {
-                    break;
-                }
-                watch.wait(Some(if may_start { TICK } else { STARTING_TICK }))?;
-            }
-            Ok(())
-        };
-        let followed = follow();
+        let followed = follow(factory, &mut services, &mut watch, &mut progress);
         services.iter_mut().try_for_each(|supervised| supervised.stop(&board))?;
         followed?;
         watch.rescan()?;
         progress.finish(&watch.index, watch.stopping)
     }
+
+    fn check(&self) -> Result<()> {
+        match &self.goal {
+            None => ensure!(
+                self.options == deal::Options::default(),
+                "--check, --after, --provider and --team are for a goal's card; give a goal too"
+            ),
+            Some(goal) if goal.trim().is_empty() => bail!("the goal is empty; say what you want done"),
+            Some(goal) => ensure!(
+                !Path::new(goal).is_file(),
+                "{goal} is a file, and `bop run` takes a goal; use `bop import` for a backlog, or `bop new --spec-file`"
+            ),
+        }
+        if self.zellij { zellij::check_installed() } else { Ok(()) }
+    }
+
+    fn board(&self, app: &App) -> Result<Board> {
+        if self.goal.is_none() || app.find_board()?.is_some() {
+            return app.board();
+        }
+        let (board, _) = init::create(app)?;
+        if !app.json {
+            ui::unless_closed(init::describe(&board).and_then(|()| ui::say("")))?;
+        }
+        Ok(board)
+    }
+}
+
+/// Keeps the services going and shows what they do, until nothing more can move or a signal comes.
+fn follow(
+    mut factory: Factory,
+    services: &mut [Supervised],
+    watch: &mut Watch,
+    progress: &mut Progress,
+) -> Result<()> {
+    while !watch.stopping {
+        // What the services wait out, they also report.
+        factory.settings = factory.board.settings().unwrap_or(factory.settings);
+        // A gate that found no dispatcher would take the board for drained.
+        let mut may_start = true;
+        for supervised in &mut *services {
+            may_start &= supervised.keep_running(&factory, watch, may_start)?;
+        }
+        progress.update(&watch.index)?;
+        let is_drained = |index: &_| {
+            Ok(!Service::Dispatcher.has_work(&factory, index)?
+                && !Service::MergeGate.has_work(&factory, index)?)
+        };
+        if services.iter().all(|supervised| supervised.child.is_none()) && watch.confirm(is_drained)? {
+            break;
+        }
+        watch.wait(Some(if may_start { TICK } else { STARTING_TICK }))?;
+    }
+    Ok(())
 }
 
 /// Hands the work to a `bop run` in a new session, which goes on when the user leaves it.
@@ -166,7 +177,8 @@ impl Supervised {
             let (stdin, waker, (exited, exit)) =
                 (child.stdin.take().expect("it is piped"), watch.waker(), mpsc::channel());
             thread::spawn(move || exited.send(child.wait()).is_ok() && waker.wake());
-            (self.child, self.started) = (Some((stdin, exit)), true);
+            self.child = Some((stdin, exit));
+            self.started = true;
         }
         Ok(self.child.is_none())
     }

@@ -182,7 +182,8 @@ impl Timeline {
             .for_each(|place| *place /= length.max(0.001));
         let place = |time| interpolate(knots.iter().copied(), seconds(time)).clamp(0.0, 1.0);
         for span in jobs.iter_mut().flat_map(|lane| &mut lane.spans) {
-            (span.from, span.to) = (place(span.started_at), place(span.ended_at));
+            span.from = place(span.started_at);
+            span.to = place(span.ended_at);
         }
         let mut timeline = Self { jobs, has_more, peak: 0, breaks, knots };
         timeline.peak = timeline.load(1)[0];

@@ -170,11 +170,13 @@ impl Order {
 
         // The pod makes the attempt itself, and gets no other provider's keys.
         let mut settings = factory.settings.clone();
-        (settings.config.executor, settings.config.notify) = (Executor::Local, None);
+        settings.config.executor = Executor::Local;
+        settings.config.notify = None;
         settings.providers.providers.retain(|name, _| *name == adapter.provider);
         let mut repo = factory.repo.clone();
         repo.at.root = Path::new(POD_DIR).join("order/repo");
-        (repo.at.git_dir, repo.at.jj) = (repo.at.root.join(".git"), false);
+        repo.at.git_dir = repo.at.root.join(".git");
+        repo.at.jj = false;
         let mut route = Route { target_tip: base, ..route.clone() };
         route.to.branch_tip = None;
         let (provider, model) = (adapter.provider.clone(), adapter.model.clone());

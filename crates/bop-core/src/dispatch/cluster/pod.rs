@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{iter, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
@@ -25,7 +25,7 @@ use crate::format::report::Report;
 use crate::machine::Machine;
 use crate::pool::Pool;
 use crate::process::{self, StopSignal};
-use crate::repo;
+use crate::repo::{self, git::Oid};
 use crate::workspace::{Stop, Workspace};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -118,39 +118,20 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
     };
     adapter.env.insert("BOP_CONFINED".into(), "1".into());
 
-    let (last, sent) = (Cell::new(Instant::now()), Cell::new(None));
-    let checkpoint = |workspace: &Workspace| -> Result<()> {
-        let checkpoint = if card.meta.reviews() { None } else { workspace.checkpoint()? };
-        let outputs = disk::walk(&card.output()).flatten().map(|entry| modified(entry.path()));
-        let news = Some((checkpoint.as_ref().map(|checkpoint| checkpoint.trees.clone()), outputs.max()));
-        if sent.take() != news {
-            let work = checkpoint.map(|checkpoint| Work::of_checkpoint(order, checkpoint));
-            work.unwrap_or_default().pack(order, &file("checkpoint.zip"))?;
-        }
-        sent.set(news);
-        Ok(())
-    };
     process::mark_children(&route.run_id);
-    let interruption = &|workspace: &Workspace| -> Option<Stop> {
+    let last = Cell::new(Instant::now());
+    let sent = Cell::new(None);
+    let interruption = &|workspace: &Workspace| {
         if last.get().elapsed() < CHECKPOINT {
             return reason_to_stop(signal);
         }
-        // A checkpoint can take long, and the host counts on the agent stopping in time.
-        let (finished, wait) = mpsc::channel::<()>();
-        thread::scope(|scope| {
-            let guard = scope.spawn(move || {
-                let ticks = iter::from_fn(|| {
-                    (wait.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout)).then_some(())
-                });
-                let stop = ticks.into_iter().find_map(|()| reason_to_stop(signal))?;
-                process::end_marked(&route.run_id).unwrap_or_else(|error| eprintln!("bop: {error:#}"));
-                Some(stop)
-            });
+        guarded(signal, &route.run_id, || {
             // The agent is changing the files meanwhile. A checkpoint that fails is made up for by the next.
-            checkpoint(workspace).unwrap_or_else(|error| eprintln!("bop: no checkpoint: {error:#}"));
+            match checkpoint(order, card, workspace, sent.take()) {
+                Ok(content) => sent.set(Some(content)),
+                Err(error) => eprintln!("bop: no checkpoint: {error:#}"),
+            }
             last.set(Instant::now());
-            drop(finished);
-            guard.join().expect("signalling does not panic")
         })
     };
     let workspace = Workspace::from_slot(order.slot, factory, &git, card.job(), &route.run_id)?;
@@ -161,4 +142,39 @@ fn attempt(order: &Order, machine: &Machine, signal: &StopSignal) -> Result<Work
         bail!(trouble);
     }
     Ok(Work { commit: saved.commit, notes: saved.notes, ending: Some(ending), ..Work::default() })
+}
+
+/// What tells one checkpoint from another: its trees, and when the card's output was last written.
+type Content = (Option<Vec<Oid>>, Option<Timestamp>);
+
+/// Packs the work so far for the host, unless it is what was `sent`.
+fn checkpoint(order: &Order, card: &Card, workspace: &Workspace, sent: Option<Content>) -> Result<Content> {
+    let checkpoint = if card.meta.reviews() { None } else { workspace.checkpoint()? };
+    let outputs = disk::walk(&card.output()).flatten().filter_map(|entry| modified(entry.path()));
+    let content = (checkpoint.as_ref().map(|checkpoint| checkpoint.trees.clone()), outputs.max());
+    if sent.as_ref() != Some(&content) {
+        let work = checkpoint.map(|checkpoint| Work::of_checkpoint(order, checkpoint));
+        work.unwrap_or_default().pack(order, &file("checkpoint.zip"))?;
+    }
+    Ok(content)
+}
+
+/// Does something that can take long, and ends the run's processes meanwhile if there is reason to. The host counts
+/// on the agent stopping in time.
+fn guarded(signal: &StopSignal, run_id: &str, slow: impl FnOnce()) -> Option<Stop> {
+    let (finished, wait) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let guard = scope.spawn(move || {
+            while wait.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+                if let Some(stop) = reason_to_stop(signal) {
+                    process::end_marked(run_id).unwrap_or_else(|error| eprintln!("bop: {error:#}"));
+                    return Some(stop);
+                }
+            }
+            None
+        });
+        slow();
+        drop(finished);
+        guard.join().expect("signalling does not panic")
+    })
 }
