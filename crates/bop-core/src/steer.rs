@@ -96,7 +96,8 @@ pub fn retry(board: &Board, id: &str) -> Result<Card> {
             card.update(|meta| (meta.hold_reason, meta.next_undealt) = (None, meta.next.is_some()))?
         }
         State::Merged => bail!("{id} has merged already; deal a new card for more work"),
-        State::Pending | State::Running => {}
+        State::Pending => card.touch()?,
+        State::Running => {}
     }
     Ok(card.clone())
 }

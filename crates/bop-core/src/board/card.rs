@@ -199,10 +199,14 @@ impl Locked {
             disk::write(&self.card.dir.join("meta.json"), &text)?;
             self.card.meta = meta;
             self.card.text = text;
-            // Watchers of the state's folder see no change inside a card, but they see this.
-            self.lock.folder().set_modified(SystemTime::now())?;
+            self.touch()?;
         }
         Ok(())
+    }
+
+    /// Has the services look at the card again. They see no change inside it, but they see this.
+    pub fn touch(&self) -> Result<()> {
+        Ok(self.lock.folder().set_modified(SystemTime::now())?)
     }
 
     /// Renames the card's folder to `<glyph>-<id>.jobcard`.

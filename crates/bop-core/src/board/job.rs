@@ -279,6 +279,9 @@ pub fn retry(board: &Board, card: &mut Locked) -> Result<()> {
     card.update(|meta| {
         if stage != meta.stage() {
             meta.stage_chain = chain;
+            // A review that comes first is of the target, and has made no branch.
+            let is_first = meta.stage_index() == 0;
+            meta.head_commit.take_if(|_| is_first);
         }
         meta.enter_stage(&stage);
         meta.retry_count += 1;

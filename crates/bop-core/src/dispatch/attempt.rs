@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::prompt;
 use super::providers::Adapter;
+use super::rests::{Rests, SETUP};
 use super::route::Route;
 use crate::board::card::Card;
 use crate::disk::{self, KIB, MIB};
@@ -149,13 +150,14 @@ impl Attempt<'_> {
     /// Readies the workspace, or returns why no agent can start. Where set-up works on the target, it is the job's
     /// own work that breaks it, such as a slip or a conflict in a manifest, and only an agent can mend that.
     fn prepare(&self, workspace: &mut Workspace) -> Result<Option<Stop>> {
-        let Route { start, target_tip, .. } = self.route;
+        let start = &self.route.start;
         match self.set_up(workspace, start)? {
             Some((Outcome::Failed | Outcome::Timeout, _)) => workspace.drop_caches()?,
             other => return Ok(other),
         }
-        let on_target = self.set_up(workspace, target_tip)?;
-        if on_target.is_some() || start == target_tip {
+        let tip = &self.factory.repo.tip(&self.factory.repo.git())?;
+        let on_target = self.set_up(workspace, tip)?;
+        if on_target.is_some() || start == tip {
             return Ok(on_target);
         }
         match self.set_up(workspace, start)? {
@@ -184,11 +186,13 @@ impl Attempt<'_> {
             failure = Some((outcome, format!("`{line}` {how}")));
             break;
         }
-        if !lines.is_empty() {
-            workspace.note_setup()?;
+        if lines.is_empty() {
+            return Ok(None);
         }
-        if failure.is_none() && commit == self.route.target_tip {
+        workspace.note_setup()?;
+        if failure.is_none() && commit == self.factory.repo.tip(&self.factory.repo.git())? {
             setup::note_success(self.factory, commit)?;
+            Rests::change(&self.factory.board, |rests| rests.forget(SETUP))?;
         }
         Ok(failure)
     }

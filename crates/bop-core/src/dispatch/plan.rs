@@ -55,13 +55,12 @@ impl From<&Rest> for Wait {
 /// What keeps every card from starting.
 fn halt(factory: &Factory, git: &Git, rests: &Rests, today: &mut Today) -> Result<Option<Wait>> {
     let (repo, config) = (&factory.repo, &factory.settings.config);
-    let tip = match repo.tip(git).or_else(|_| repo.refresh().and_then(|()| repo.tip(git))) {
-        Ok(tip) => tip,
-        Err(error) => return Ok(wait(Until::BoardFixed, format!("{error:#}"))),
-    };
+    if let Err(error) = repo.tip(git).or_else(|_| repo.refresh().and_then(|()| repo.tip(git))) {
+        return Ok(wait(Until::BoardFixed, format!("{error:#}")));
+    }
     let cluster = rests.of(CLUSTER).filter(|_| config.executor == Executor::Kubernetes);
-    // A new commit or another command is tried at once.
-    if let Some(rest) = cluster.or(rests.of(SETUP).filter(|_| setup::has_worked(factory, &tip))) {
+    // Commands that the user has changed are tried at once.
+    if let Some(rest) = cluster.or(rests.of(SETUP).filter(|_| !setup::successes(factory).is_empty())) {
         return Ok(Some(rest.into()));
     }
     if let Some(cap) = config.max_cost_per_day

@@ -81,9 +81,10 @@ impl Rests {
         self.current().filter(|rest| rest.covers(who)).max_by_key(|rest| rest.until)
     }
 
-    /// Whether it has sat out this many rests in a row.
-    pub fn has_taken(&self, who: Resting, rests: u32) -> bool {
-        self.0.iter().any(|rest| rest.covers(who) && rest.strikes >= rests && rest.until <= format::now())
+    /// Whether it has sat out this many cooldowns in a row.
+    pub fn has_taken(&self, who: Resting, cooldowns: u32) -> bool {
+        let ended = |rest: &Rest| rest.strikes.saturating_sub((rest.until > format::now()).into());
+        self.0.iter().any(|rest| rest.covers(who) && !rest.needs_user && ended(rest) >= cooldowns)
     }
 
     /// Rests a provider that could not serve. Returns the rest if the user is needed and has not been told.
@@ -132,6 +133,10 @@ impl Rests {
             return Ok(());
         }
         Self::change(board, |rests| rests.0.retain(|rest| !rest.is_of(some) || rest.until > format::now()))
+    }
+
+    pub fn forget(&mut self, who: Resting) {
+        self.0.retain(|rest| !rest.is_of(&[who]));
     }
 
     /// Lets providers that needed the user be tried again, as the user has just acted.

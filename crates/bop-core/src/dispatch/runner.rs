@@ -239,12 +239,19 @@ impl Runner<'_> {
         rested.map_or_else(Ending::from, |()| Ending::new(Outcome::Interrupted, reason.clone()))
     }
 
-    /// The same goes for set-up that fails where it has worked.
+    /// The same goes for set-up that has worked before. On the very same commit, its failure is an outage, which may
+    /// pass. On another, the target may be what the user has to mend.
     fn wait_out_setup(&self, route: &Route, ending: &mut Ending) -> Result<()> {
         let Some(failure) = &ending.setup_failure else { return Ok(()) };
-        let commits = [&route.target_tip, &self.factory.repo.tip(&self.git)?];
-        if commits.iter().all(|commit| setup::has_worked(self.factory, commit)) {
-            let needs_user = Some(Rests::read(&self.factory.board).has_taken(SETUP, SETUP_RESTS));
+        let Factory { board, repo, settings, .. } = self.factory;
+        let (tip, successes) = (repo.tip(&self.git)?, setup::successes(self.factory));
+        // A pod has the target only as far as the job's branch does.
+        let has_tried_tip =
+            settings.config.executor == Executor::Local || self.git.contains(&route.start, &tip)?;
+        if has_tried_tip && !successes.is_empty() {
+            let rests = Rests::read(board);
+            let is_outage = successes.contains(&tip) || rests.has_taken(SETUP, 1);
+            let needs_user = Some(!is_outage || rests.has_taken(SETUP, SETUP_RESTS));
             self.rest(SETUP, &Report { needs_user, ..Report::default() }, failure)?;
             ending.outcome = Outcome::Interrupted;
         }

@@ -77,14 +77,17 @@ impl Verdict {
 
     /// What the word "verdict" says, given the rest of its line.
     fn between(before: &str, after: &str, next_line: &str) -> Option<Self> {
-        let opens_line = words(before).iter().all(|word| *word == "FINAL");
+        let opens_line = words(before).iter().all(|word| ["FINAL", "OVERALL", "MY"].contains(word));
         let opens_sentence = opens_line || before.trim_end_matches([' ', '*']).ends_with('.');
         let is_heading = words(after).is_empty();
         match words(if is_heading { next_line } else { after })[..] {
-            ["FAIL" | "FAILED", ..] => Some(Self::Fail),
+            ["FAIL" | "FAILED", ..] | ["IS", "FAIL", ..] => Some(Self::Fail),
             ["PASS" | "PASSED"] if opens_sentence => Some(Self::Pass),
-            _ if is_heading || !opens_line => None,
-            ["PASS" | "PASSED", ref rest @ ..] if !rest.contains(&"FAIL") => Some(Self::Pass),
+            _ if !opens_line => None,
+            // Under a heading, a sentence is no verdict.
+            ref said if is_heading => (1..=3).contains(&said.len()).then_some(Self::Fail),
+            ["PASS", "FAIL", ..] | ["PASS", "OR", ..] => Some(Self::Fail),
+            ["PASS" | "PASSED", ..] => Some(Self::Pass),
             _ => after.contains(':').then_some(Self::Fail),
         }
     }
@@ -116,6 +119,10 @@ mod tests {
             ("## Verdict\n\n**Fail**: it panics.", Some(Fail)),
             ("## Verdict\n---\nPASS", Some(Pass)),
             ("## Verdict\nPass rates have halved.", None),
+            ("VERDICT:\nNEEDS WORK", Some(Fail)),
+            ("Overall verdict: rejected", Some(Fail)),
+            ("My verdict is FAIL.", Some(Fail)),
+            ("VERDICT: PASS (12 pass, 0 fail)", Some(Pass)),
             ("I cannot say VERDICT: PASS", None),
             ("The verdict is left to you.", None),
         ] {

@@ -41,28 +41,30 @@ pub fn hand_in(
         "{branch} has conflicts; `jj resolve` settles them"
     );
 
-    let (earlier, failed): (Vec<_>, Vec<_>) = cards.iter().partition(|card| card.meta.by_hand);
-    let (earlier, failed) = (earlier.first(), failed.first());
+    let earlier = cards.iter().find(|card| card.meta.by_hand);
+    // A failed job whose own branch this is lands with it. One that only named the user's branch does not.
+    let failed = cards.iter().find(|card| card.owns_branch() && card.has_branch());
     let is_empty = matches!(git.merge(&tip, &head)?, Merge::Clean(tree) if tree == git.tree_of(&tip)?);
     // A card that is at the gate may have landed just before a crash, which the gate finds out.
     ensure!(
-        !is_empty || earlier.as_ref().is_some_and(|card| card.state == State::Done),
+        !is_empty || earlier.is_some_and(|card| card.state == State::Done),
         "{branch} holds nothing that {} lacks; only what is committed to it can land",
         repo.target
     );
     // A job's commits have bop's own messages, which say nothing of its task.
-    let message = message.map(String::from).or(failed.map(|card| job::title(card)));
+    let message = message.map(String::from).or(failed.map(job::title));
     let message = message.map_or_else(|| describe(&git, &tip, &head), Ok)?;
     let message = shorten(message.trim(), MAX_MESSAGE_CHARS);
     let (title, body) = message.split_once('\n').unwrap_or((&message, ""));
-    let asked = Meta { acceptance_criteria: checks.to_vec(), ..Meta::default() };
+    let criteria = failed.iter().flat_map(|card| &card.meta.acceptance_criteria).chain(checks);
+    let asked = Meta { acceptance_criteria: criteria.cloned().collect(), ..Meta::default() };
     let fill = |meta: &mut Meta| {
         meta.title = Some(title.to_owned()).filter(|title| !title.is_empty());
         meta.summary = Some(body.trim().to_owned()).filter(|body| !body.is_empty());
         meta.approved_commit.take_if(|approved| *approved != head);
         meta.head_commit = Some(head.clone());
         meta.hold_reason = None;
-        meta.parent = failed.map(|card| card.id.clone());
+        meta.parent = failed.map(|card| card.job().to_owned());
         meta.tighten(&asked);
         meta.set_status(StageStatus::Done);
     };

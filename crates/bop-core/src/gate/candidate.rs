@@ -174,7 +174,9 @@ impl Candidate {
                 message += &format!("\n\n{}", lines.join("\n").trim());
             }
         }
-        Ok(format!("{message}\n\n{TRAILER}: {}\n", card.job()))
+        // A branch that is landed by hand may be a failed job's.
+        let jobs = [card.job()].into_iter().chain(card.meta.parent.as_deref().filter(|_| card.meta.by_hand));
+        Ok(format!("{message}\n\n{}", String::from_iter(jobs.map(|job| format!("{TRAILER}: {job}\n")))))
     }
 }
 

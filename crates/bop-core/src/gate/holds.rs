@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use indexmap::IndexSet;
 
 use crate::board::card::Card;
 use crate::board::index::Index;
@@ -34,7 +35,8 @@ struct Hold {
     /// The card's `meta.json` with the hold in it.
     text: String,
     tips: Tips,
-    due: Instant,
+    /// `None` once its time has come, until the job is held afresh.
+    due: Option<Instant>,
     backoff: Duration,
 }
 
@@ -52,18 +54,21 @@ pub struct Holds(HashMap<String, Hold>);
 
 impl Holds {
     /// Those of `cards` that are not held, or whose hold may have passed.
-    pub fn due<'a>(&self, factory: &Factory, cards: impl Iterator<Item = &'a Card>) -> Result<Vec<Card>> {
-        let later = Vec::from_iter(self.0.values().filter(|hold| hold.retry == Retry::Later));
-        let now = (!later.is_empty())
-            .then(|| factory.repo.refresh().and_then(|()| tips(factory, &factory.repo.git())));
-        let now = now.transpose()?;
-        // All at once, as it may take several jobs to turn the target green.
-        let is_time = later.iter().any(|hold| hold.due <= Instant::now() || now.as_ref() != Some(&hold.tips));
-        let is_due = |card: &&Card| match self.0.get(&card.id).filter(|hold| hold.text == card.text) {
-            None => true,
-            Some(Hold { retry: Retry::OnEdit, .. }) => false,
-            Some(Hold { retry: Retry::Soon, due, .. }) => *due <= Instant::now(),
-            Some(Hold { retry: Retry::Later, .. }) => is_time,
+    pub fn due<'a>(&mut self, factory: &Factory, cards: impl Iterator<Item = &'a Card>) -> Result<Vec<Card>> {
+        let has_come = |hold: &Hold| hold.due.is_none_or(|due| due <= Instant::now());
+        let later = self.0.values_mut().filter(|hold| hold.retry == Retry::Later && hold.due.is_some());
+        let later = Vec::from_iter(later);
+        if !later.is_empty() {
+            factory.repo.refresh()?;
+            let now = tips(factory, &factory.repo.git())?;
+            // All at once, as it may take several jobs to turn the target green.
+            if later.iter().any(|hold| has_come(hold) || hold.tips != now) {
+                later.into_iter().for_each(|hold| hold.due = None);
+            }
+        }
+        let is_due = |card: &&Card| {
+            let hold = self.0.get(&card.id).filter(|hold| hold.text == card.text);
+            hold.is_none_or(|hold| hold.retry != Retry::OnEdit && has_come(hold))
         };
         Ok(cards.filter(is_due).cloned().collect())
     }
@@ -101,7 +106,8 @@ impl Holds {
             Ok(None) => return Ok(()),
             Ok(Some(card)) => trouble::clear(board, &card.id).map(|()| card)?,
             Err(error) => {
-                trouble::note(board, seen, &format!("{reason}; {error:#}")).map(|()| seen.clone())?
+                let causes = IndexSet::from([reason.clone(), format!("{error:#}")]);
+                trouble::note(board, seen, &Vec::from_iter(causes).join("; ")).map(|()| seen.clone())?
             }
         };
         if seen.meta.hold_reason.as_ref() != Some(&reason) || !self.0.contains_key(&card.id) {
@@ -118,7 +124,7 @@ impl Holds {
         };
         self.0.insert(
             card.id.clone(),
-            Hold { retry, text: card.text.clone(), tips, due: Instant::now() + backoff, backoff },
+            Hold { retry, text: card.text.clone(), tips, due: Some(Instant::now() + backoff), backoff },
         );
         shift.watch.index.refresh(&card.dir);
         Ok(())

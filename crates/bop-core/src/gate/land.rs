@@ -14,6 +14,7 @@ use crate::board::{Board, State, job, memory};
 use crate::disk::{self, Flock};
 use crate::factory::Factory;
 use crate::format::meta::Run;
+use crate::format::names;
 use crate::repo::checkout::{self, Advance};
 use crate::repo::git::{Change, Git, Oid, branch_ref, short};
 use crate::shift::Log;
@@ -38,6 +39,16 @@ pub struct Landed {
 
 fn plan_path(board: &Board) -> PathBuf {
     board.state_path("landing/plan.json")
+}
+
+/// Where a landing is noted whose cards could not be written to, so that it is not made again.
+fn note_path(board: &Board, card: &str, head: Option<&str>) -> PathBuf {
+    board.state_path(&format!("landing/{}.json", names::digest(format!("{card} {head:?}"))))
+}
+
+/// The commit with which a card's job has landed, going by what bop wrote down.
+pub fn recorded(board: &Board, card: &Card, head: Option<&str>) -> Option<Oid> {
+    card.meta.landed_commit.clone().or_else(|| disk::read_cache(&note_path(board, &card.id, head)))
 }
 
 /// Held from the gate's last look at some cards until they are in `merged/`.
@@ -86,14 +97,17 @@ pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> R
         checkout::all(&factory.repo)?.into_iter().filter_map(|checkout| checkout.branch).collect();
     let mut deletions = String::new();
     for landed in jobs {
+        let note = note_path(&factory.board, &landed.card, landed.head.as_deref());
         // The work has landed whatever has become of its cards, and the gate has others to see to.
         let last = match merge_cards(factory, landed, log) {
             Err(error) if factory.full_disk().is_none() => {
+                disk::write(&note, disk::json(&landed.commit)?)?;
                 stuck.push(error);
                 continue;
             }
             last => last?,
         };
+        disk::remove(&note)?;
         let branch = last.branch();
         if last.owns_branch()
             && !checked_out.contains(&branch)
@@ -112,13 +126,11 @@ pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> R
 
 /// The cards of the failed job whose branch `card` has landed by hand.
 fn rescued(board: &Board, card: &Card) -> Result<Vec<Card>> {
-    let parent = card.meta.parent.as_ref().filter(|_| card.meta.by_hand).map(|id| board.look_up(id));
-    match parent.transpose()?.flatten() {
-        Some(last) if last.state == State::Failed && last.branch() == card.branch() => {
-            job::cards(board, &last.id)
-        }
-        _ => Ok(Vec::new()),
-    }
+    let Some(job) = card.meta.parent.as_ref().filter(|_| card.meta.by_hand) else { return Ok(Vec::new()) };
+    let cards = board.look_up(job)?.map(|_| job::cards(board, job)).transpose()?.unwrap_or_default();
+    let has_failed =
+        cards.last().is_some_and(|last| last.state == State::Failed && last.branch() == card.branch());
+    Ok(if has_failed { cards } else { Vec::new() })
 }
 
 /// The last card moves last, so that a job that is half moved is still seen at the gate.

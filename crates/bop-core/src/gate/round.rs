@@ -20,7 +20,7 @@ use crate::dispatch;
 use crate::format::meta::{Outcome, Run};
 use crate::format::{self, some_of};
 use crate::repo::checkout::{Advance, Survey};
-use crate::repo::git::{Git, Oid};
+use crate::repo::git::{Change, Git, Oid};
 use crate::shift::{Mode, Shift};
 
 /// It ends the reason of each job that a red target holds, by which a later gate knows them too.
@@ -330,17 +330,27 @@ impl<'a, 'b> Round<'a, 'b> {
             Advance::Blocked(reason) if stack.layers.is_empty() => {
                 bail!("the upstream is not merged in, as {reason}")
             }
-            // The others need not wait with the job that it concerns. The survey may now show which that is.
-            Advance::Blocked(_) if stack.layers.len() > 1 => {
-                Ok(match Survey::take(&factory.repo)?.obstacle(&changes) {
-                    Some(_) => Trial::Abandoned,
-                    None => {
-                        Trial::Failed { failure: (Failure::of_batch(), self.passes), suspects: Vec::new() }
-                    }
-                })
-            }
-            Advance::Blocked(reason) => self.hold_all(&stack.jobs(), &reason),
+            Advance::Blocked(reason) => self.get_around(stack, &changes, &reason),
         }
+    }
+
+    /// For a stack that has passed and cannot land. The jobs that the obstacle does not concern need not wait.
+    fn get_around(&mut self, stack: &Stack, changes: &[Change], reason: &str) -> Result<Trial<Failed>> {
+        if stack.layers.len() > 1 {
+            let survey = Survey::take(&self.shift.factory.repo)?;
+            if stack.layers.iter().any(|layer| survey.obstacle(&layer.changes).is_some()) {
+                // The next round holds that job before it tests anything.
+                return Ok(Trial::Abandoned);
+            }
+            if survey.obstacle(changes).is_none() {
+                // Only git's refusal shows it, as for a file that `status` hides.
+                return Ok(Trial::Failed {
+                    failure: (Failure::of_batch(), self.passes),
+                    suspects: Vec::new(),
+                });
+            }
+        }
+        self.hold_all(&stack.jobs(), reason)
     }
 
     fn hold_all(&mut self, jobs: &[usize], reason: &str) -> Result<Trial<Failed>> {

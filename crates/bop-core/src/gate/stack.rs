@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use super::candidate::{Candidate, Merged, awaits_approval};
 use super::checks::{Failure, Scope};
 use super::holds::Retry;
+use super::land;
 use crate::board::job::{self, Sequel};
 use crate::disk::Flock;
 use crate::factory::Factory;
@@ -30,7 +31,7 @@ pub struct Layer {
     /// The job's position in its round.
     pub job: usize,
     pub commit: Oid,
-    changes: Vec<Change>,
+    pub changes: Vec<Change>,
 }
 
 /// What is to become of a job that is not put on the stack.
@@ -122,8 +123,8 @@ impl Stack {
     /// What the card alone shows. Another worker may have finished it, or the user may have moved it here.
     fn refuse_card(&self, factory: &Factory, git: &Git, candidate: &Candidate) -> Result<Option<Instead>> {
         let Candidate { card, head, .. } = candidate;
-        let landed = card.meta.landed_commit.as_ref().map(|commit| git.lookup(commit)).transpose()?.flatten();
-        if let Some(commit) = landed
+        let landed = land::recorded(&factory.board, card, head.as_deref());
+        if let Some(commit) = landed.map(|commit| git.lookup(&commit)).transpose()?.flatten()
             && git.contains(&self.top, &commit)?
         {
             return Ok(Some(Instead::Deliver(Some(commit))));

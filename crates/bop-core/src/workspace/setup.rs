@@ -1,32 +1,39 @@
-//! The commits on which `workspace.setup` has lately worked.
+//! Where `workspace.setup` has lately worked.
 //!
-//! If it fails on one of them, the cause lies outside the repository, as with a registry that is down. That is
-//! waited out, or every card of a backlog would fail of it within a minute.
+//! If commands that have worked fail on the bare target, no card is to blame. Cards then wait, or a whole backlog
+//! would fail within a minute of a registry going down.
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use crate::disk;
 use crate::factory::Factory;
-use crate::format::names;
+use crate::repo::git::Oid;
 
 const FILE: &str = "setup.json";
 const REMEMBERED: usize = 32;
 
-fn digest(factory: &Factory, commit: &str) -> String {
-    names::digest(format!("{commit} {}", factory.settings.config.workspace.setup.join("\0")))
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    commands: Vec<String>,
+    commits: Vec<Oid>,
 }
 
-pub fn has_worked(factory: &Factory, commit: &str) -> bool {
-    let successes: Option<Vec<String>> = disk::read_cache(&factory.board.state_path(FILE));
-    successes.is_some_and(|successes| successes.contains(&digest(factory, commit)))
+/// The last commits on which the commands that are now set have worked.
+pub fn successes(factory: &Factory) -> Vec<Oid> {
+    let record: Record = disk::read_cache(&factory.board.state_path(FILE)).unwrap_or_default();
+    if record.commands == factory.settings.config.workspace.setup { record.commits } else { Vec::new() }
 }
 
 pub fn note_success(factory: &Factory, commit: &str) -> Result<()> {
-    if factory.settings.config.workspace.setup.is_empty() || has_worked(factory, commit) {
+    let commands = &factory.settings.config.workspace.setup;
+    if commands.is_empty() {
         return Ok(());
     }
-    factory.board.change_state(FILE, |successes: &mut Vec<String>| {
-        successes.insert(0, digest(factory, commit));
-        successes.truncate(REMEMBERED);
+    factory.board.change_state(FILE, |record: &mut Record| {
+        record.commits.retain(|known| known != commit && record.commands == *commands);
+        record.commits.insert(0, commit.to_owned());
+        record.commits.truncate(REMEMBERED);
+        record.commands = commands.clone();
     })
 }

@@ -601,6 +601,8 @@ fn a_card_whose_lock_is_kept_says_so_and_stops_no_other() {
         assert_has(&world.reason(id), &["another program holds the lock"]);
     }
     drop(locks);
+    // The job has landed, although its card could not say so.
+    world.sh("git rm -q a.txt; git commit -qm 'Take a back'");
     world.ok(&["run"]);
     assert_eq!(["a", "b"].map(|id| world.state(id)), ["merged"; 2]);
     assert_eq!(world.landed(), ["a", "c", "b"]);
@@ -620,4 +622,36 @@ fn a_hold_and_a_check_put_on_an_earlier_card_reach_the_cards_that_the_job_deals(
         (&dealt["decision_required"], &dealt["acceptance_criteria"]),
         (&json!(true), &json!(["false"]))
     );
+}
+
+#[test]
+fn a_held_job_that_is_deferred_or_sent_back_does_not_have_the_others_tried_without_pause() {
+    let world = World::new();
+    world.configure("gate.checks = ['echo run >> $SHARED/checks; false']");
+    world.implementer("echo $BOP_JOB_ID > README.md");
+    finish(&world, &[("a", json!({})), ("b", json!({})), ("c", json!({}))]);
+    let _gate = world.start(&["merge-gate"]);
+    let is_held = |id| world.reason(id).contains("no job is to blame");
+    world.wait("the holds", || ["a", "b", "c"].into_iter().all(is_held));
+    world.ok(&["retry", "c", "--rework", "Again."]);
+    let before = world.lines("checks").len();
+    world.commit("moved", "\n");
+    world.wait("the next try", || world.lines("checks").len() > before);
+    // A drain ends only when the gate is idle.
+    world.ok(&["kill", "c"]);
+    world.ok(&["dispatcher", "--drain"]);
+    assert!(world.lines("checks").len() - before <= 12, "{} runs", world.lines("checks").len() - before);
+}
+
+#[test]
+fn jobs_wait_with_a_reason_when_the_upstream_would_overwrite_an_edit() {
+    let world = World::new();
+    world.sh("git switch -qc upstream; echo theirs > README.md; git commit -qam Theirs; git switch -q main");
+    finish(&world, &[("a", json!({})), ("b", json!({}))]);
+    world.configure(&format!("{COUNTED}\ngate.upstream = 'upstream'"));
+    world.write("README.md", "my own edit\n");
+    world.ok(&["merge-gate", "--drain"]);
+    for id in ["a", "b"] {
+        assert_has(&world.reason(id), &["README.md"]);
+    }
 }

@@ -131,12 +131,26 @@ fn a_landing_that_was_cut_short_is_not_taken_for_that_of_a_later_commit() {
 fn landing_a_failed_jobs_branch_closes_the_job_and_frees_its_dependants() {
     let world = World::new();
     world.agent("echo x > $BOP_JOB_ID.txt; reply 'VERDICT: FAIL'");
-    world.card("a", json!({"stage_chain": ["implement", "qa"]}));
+    world.card("a", json!({"stage_chain": ["implement", "qa"], "acceptance_criteria": ["test -e needed"]}));
     world.card("b", json!({"depends_on": ["a"]}));
     world.fails(&["run"]);
+    assert_has(&world.fails(&["land", "job/a"]), &["test -e needed"]);
+    world.commit("needed", "\n");
     world.ok(&["land", "job/a"]);
     assert_eq!(world.git(&["log", "-1", "--format=%s"]), "Do a.");
     assert_eq!(["a", "a-qa"].map(|id| world.state(id)), ["merged"; 2]);
+    world.sh("git commit -q --amend --no-edit --date 2020-01-01T00:00:00Z");
     world.ok(&["run"]);
-    assert_eq!(world.landed(), ["land-job-a", "b"]);
+    assert_eq!(world.landed(), ["land-job-a", "a", "b"]);
+}
+
+#[test]
+fn a_failed_job_that_only_named_your_branch_does_not_land_with_it() {
+    let world = World::new();
+    work_on(&world, "mine", "a", "a");
+    world.agent("exit 1");
+    world.card("tests", json!({"worktree_branch": "mine"}));
+    world.fails(&["run"]);
+    world.ok(&["land", "mine"]);
+    assert_eq!((world.landed(), world.state("tests")), (vec!["land-mine".into()], "failed"));
 }

@@ -94,17 +94,41 @@ fn an_outage_that_lasts_needs_the_user_who_is_told_once() {
 }
 
 #[test]
-fn another_command_or_commit_is_tried_at_once_and_is_no_outage() {
-    for change in
-        ["echo \"workspace.setup = ['false']\" > .cards/config.toml", "git commit -q --allow-empty -m More"]
-    {
+fn changed_commands_are_tried_at_once_and_end_the_rest_or_fail_their_card() {
+    for (setup, states) in [("true", ["done"; 3]), ("false", ["failed"; 3])] {
         let world = in_outage();
-        world.card("a", json!({"provider_chain": ["agent"], "priority": 1}));
         world.ok(&["dispatcher", "--once"]);
-        world.expect("a", "pending");
-        world.sh(change);
-        world.ok(&["dispatcher", "--once"]);
-        world.expect("a", "failed");
-        assert_has(&world.reason("a"), &["set-up failed"]);
+        world.configure(&format!("max_workers = 1\nworkspace.setup = ['{setup}']"));
+        world.ok(&["dispatcher", "--drain"]);
+        assert_eq!(["a", "b", "c"].map(|id| world.state(id)), states);
     }
+}
+
+#[test]
+fn on_a_new_commit_cards_wait_for_the_user_unless_an_outage_was_under_way() {
+    for (is_under_way, reason) in [(false, "set-up needs you"), (true, "set-up is cooling down")] {
+        let world = in_outage();
+        if is_under_way {
+            world.ok(&["dispatcher", "--once"]);
+            world.ok(&["retry", "a"]);
+        }
+        world.commit("typo", "mended\n");
+        world.ok(&["dispatcher", "--once"]);
+        assert_has(&world.reason("c"), &[reason]);
+        assert_eq!(world.json(&["status"])["counts"]["pending"], 3);
+    }
+}
+
+#[test]
+fn a_job_on_an_old_base_where_set_up_no_longer_works_stops_no_other() {
+    let world = World::new();
+    world.commit("needs", "old\n");
+    world.configure("max_workers = 1\nworkspace.setup = ['test ! -e $SHARED/yanked-$(cat needs)']");
+    world.card("a", json!({"stage_chain": ["spec", "plan", "implement"]}));
+    world.ok(&["dispatcher", "--once"]);
+    world.signal("yanked-old");
+    world.commit("needs", "new\n");
+    world.card("b", json!({}));
+    world.ok(&["run"]);
+    assert_eq!(world.landed(), ["a", "b"]);
 }

@@ -232,6 +232,17 @@ fn a_review_that_comes_first_leads_to_implement_whatever_its_verdict() {
 }
 
 #[test]
+fn a_job_that_its_first_review_has_failed_is_retried_at_implement() {
+    let world = World::new();
+    world.agent("echo x > x; reply 'VERDICT: FAIL'");
+    world.card("a", json!({"stage_chain": ["qa", "implement"]}));
+    world.fails(&["run"]);
+    world.ok(&["retry", "a"]);
+    world.ok(&["run"]);
+    assert_eq!(world.landed(), ["a"]);
+}
+
+#[test]
 fn a_later_card_waits_for_a_dependency_that_is_added_to_it() {
     let world = World::new();
     world.card("a", json!({"stage_chain": ["implement", "qa"]}));
