@@ -19,6 +19,18 @@ use crate::workspace::INCLUDE_FILE;
 /// A larger file is data, not source that an agent merged by hand.
 const MAX_SCANNED_BYTES: u64 = 8 * MIB;
 
+/// GitHub refuses a push with a larger file.
+const MAX_ADDED_BYTES: u64 = 100 * MIB;
+/// What virtualenvs, npm, pnpm, Yarn, CMake and cargo write at the top of a folder that they fill.
+const GENERATED: [&str; 6] = [
+    "pyvenv.cfg",
+    ".package-lock.json",
+    ".modules.yaml",
+    ".yarn-integrity",
+    "CMakeCache.txt",
+    ".rustc_info.json",
+];
+
 /// A job's last card, and the commit that its branch is at.
 #[derive(Clone, Debug)]
 pub struct Candidate {
@@ -88,13 +100,19 @@ impl Candidate {
     }
 
     /// Why the user should see `changes` before they land.
-    pub fn concern(&self, factory: &Factory, changes: &[Change]) -> Result<Option<String>> {
+    pub fn concern(&self, factory: &Factory, git: &Git, changes: &[Change]) -> Result<Option<String>> {
         let (meta, protected) = (&self.card.meta, protected(factory, changes)?);
+        let bulk = if meta.by_hand { Vec::new() } else { bulk(git, changes)? };
         let unreviewed = meta.reviews()
             && meta.status().is_some_and(|status| status != StageStatus::Done)
             && self.card.result()?.is_none();
         Ok(if !protected.is_empty() {
             Some(format!("it changes protected paths: {}", some_of(&protected)))
+        } else if !bulk.is_empty() {
+            Some(format!(
+                "it adds build output, installed packages or a file over 100 MiB: {}",
+                some_of(&bulk)
+            ))
         } else if !meta.conflicts.is_empty() {
             // A conflict in a binary or a deleted file leaves no markers to find.
             Some(format!(
@@ -196,6 +214,18 @@ fn protected(factory: &Factory, changes: &[Change]) -> Result<Vec<String>> {
         .filter(|change| is_protected(&change.path))
         .map(|change| change.path.display().to_string())
         .collect())
+}
+
+/// What an agent has probably left behind by accident, and what would stay in the history for ever.
+fn bulk(git: &Git, changes: &[Change]) -> Result<Vec<String>> {
+    let mut bulk = Vec::new();
+    for Change { path, new, .. } in changes.iter().filter(|change| change.old.is_none()) {
+        let size = new.as_ref().map(|oid| git.objects()?.size(oid)).transpose()?.flatten();
+        if size > Some(MAX_ADDED_BYTES) || GENERATED.iter().any(|name| path.ends_with(name)) {
+            bulk.push(path.display().to_string());
+        }
+    }
+    Ok(bulk)
 }
 
 /// Whether the file has more conflict markers than it had. A file that is meant to hold some can set the

@@ -142,7 +142,11 @@ impl<'a, 'b> Round<'a, 'b> {
     }
 
     fn blame_target(&self, red: &Failure) -> String {
-        format!("{} on {} itself, {NOT_TO_BLAME}", red.reason(), self.shift.factory.repo.target)
+        format!(
+            "{} on {} itself (see `bop logs`), {NOT_TO_BLAME}",
+            red.reason(),
+            self.shift.factory.repo.target
+        )
     }
 
     /// Lands the upstream's new commits, when no job is there to bring them along.

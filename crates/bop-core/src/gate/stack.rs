@@ -86,7 +86,7 @@ impl Stack {
             let approval = awaits_approval(
                 &candidate.card,
                 candidate.head.as_deref(),
-                candidate.concern(factory, changes)?,
+                candidate.concern(factory, git, changes)?,
             );
             let approval = approval.map(|reason| Instead::Hold(reason, Retry::OnEdit));
             Ok(approval.or_else(|| survey.obstacle(changes).map(|reason| Instead::Hold(reason, Retry::Soon))))

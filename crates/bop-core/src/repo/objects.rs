@@ -166,13 +166,16 @@ impl Objects {
         Ok(at.map(|(_, oid)| oid.to_string()))
     }
 
+    pub fn size(&self, oid: &str) -> Result<Option<u64>> {
+        Ok(self.store.try_header(&parse(oid)?)?.map(|header| header.size))
+    }
+
     /// An object's bytes, unless it is missing or larger than `limit`.
     pub fn read(&self, oid: &str, limit: u64) -> Result<Option<Vec<u8>>> {
-        let (oid, mut bytes) = (parse(oid)?, Vec::new());
-        if self.store.try_header(&oid)?.is_none_or(|header| header.size > limit) {
+        if self.size(oid)?.is_none_or(|size| size > limit) {
             return Ok(None);
         }
-        Ok(self.store.try_find(&oid, &mut bytes)?.map(|object| object.data.to_vec()))
+        Ok(self.store.try_find(&parse(oid)?, &mut Vec::new())?.map(|object| object.data.to_vec()))
     }
 
     /// The files that differ between two commits or trees.

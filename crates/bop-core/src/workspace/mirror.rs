@@ -13,6 +13,9 @@ use crate::disk::{self};
 use crate::repo::Repo;
 use crate::repo::git::{self, Git};
 
+/// Running Python at all leaves these, so they are ignored whatever the repository says.
+pub const LITTER: &str = "__pycache__/";
+
 pub struct Mirror {
     pub git: Git,
     pub tree: PathBuf,
@@ -69,10 +72,10 @@ impl Mirror {
             let sweep = Sweep::of(&self.tree, &self.index, commit, keep)?;
             let cold = disk::entries(&self.tree)?.is_empty();
             let repositories = sweep.repositories.iter().map(|folder| self.tree.join(folder).join(".git"));
-            // A link holds nothing to keep, and may lead to a folder that other checkouts build into.
-            let links = sweep.kept.iter().map(|path| self.tree.join(path)).filter(|path| path.is_symlink());
+            let harmful =
+                sweep.kept.iter().map(|path| self.tree.join(path)).filter(|path| !is_safe_to_keep(path));
             let lock = self.index.with_added_extension("lock");
-            repositories.chain(links).chain([lock]).try_for_each(|path| disk::remove(&path))?;
+            repositories.chain(harmful).chain([lock]).try_for_each(|path| disk::remove(&path))?;
             let reset = || self.git.run(&["read-tree", "--reset", "-u", commit]).map(drop);
             if cold {
                 return reset().and_then(|()| sweep::backdate(&self.tree, &self.index, commit));
@@ -137,6 +140,7 @@ impl Mirror {
     ) -> Result<()> {
         let users = disk::if_found(fs_err::read(self.git.dir().join("info/exclude")))?.unwrap_or_default();
         let mut lines = String::from_utf8_lossy(&users).into_owned();
+        lines += &format!("\n{LITTER}");
         lines.extend(patterns.iter().map(|pattern| format!("\n{pattern}")));
         lines.extend(files.into_iter().map(|file| format!("\n/{}", git::literal_pattern(file))));
         let info = self.tree.join(".git/info");
@@ -159,6 +163,13 @@ impl Mirror {
         ensure!(self.has_git_dir(), "the workspace has no repository");
         Ok(fs_err::write(file, objects.as_os_str().as_encoded_bytes())?)
     }
+}
+
+/// A link holds nothing to keep, and may lead to a folder that other checkouts build into. Maven never takes a
+/// deleted resource out of its `target`, where tests go on finding it.
+fn is_safe_to_keep(path: &Path) -> bool {
+    let is_mavens = path.ends_with("target") && path.with_file_name("pom.xml").exists();
+    !path.is_symlink() && !is_mavens
 }
 
 fn agents_settings(repo: &Repo) -> String {

@@ -63,9 +63,23 @@ const CACHES: [(&str, &[&str]); 12] = [
     ("poetry", &["$CACHE/pypoetry/cache", "$CACHE/pypoetry/artifacts", "$CACHE/pypoetry/src"]),
     ("uv", &["$CACHE/uv"]),
     ("go", &["go/pkg/mod", "go/pkg/sumdb", "$CACHE/go-build"]),
-    ("mvn", &[".m2/repository"]),
+    ("java", &[".m2/repository"]),
     ("ccache", &["$CACHE/ccache"]),
     ("golangci-lint", &["$CACHE/golangci-lint"]),
+];
+
+/// Variables that move those, each with the cache's place in the folder that it names.
+const MOVED_CACHES: [(&str, &str); 10] = [
+    ("GOPATH", "pkg/mod"),
+    ("GOPATH", "pkg/sumdb"),
+    ("GOMODCACHE", ""),
+    ("GOCACHE", ""),
+    ("npm_config_cache", "_cacache"),
+    ("NPM_CONFIG_CACHE", "_cacache"),
+    ("YARN_CACHE_FOLDER", ""),
+    ("PIP_CACHE_DIR", ""),
+    ("UV_CACHE_DIR", ""),
+    ("CCACHE_DIR", ""),
 ];
 
 const GRADLE_HOME: &str = "GRADLE_USER_HOME";
@@ -127,7 +141,7 @@ impl Workspace<'_> {
         let (granted, mut rules) = (Vec::from_iter(granted), Rules::default());
         rules.add(Rule::Private, private_folders());
         rules.add(Rule::Writable, access.writable.iter().chain([&self.tree]));
-        for folder in caches(machine).iter().chain(&access.agent.writable).chain(&granted) {
+        for folder in caches(machine, &repo.at.root).iter().chain(&access.agent.writable).chain(&granted) {
             // With a home folder that cannot be written to, the command goes without, as it would unconfined.
             if folder.exists() || fs_err::create_dir_all(folder).is_ok() {
                 rules.add(Rule::Writable, [folder]);
@@ -245,7 +259,15 @@ fn private_folders() -> Vec<PathBuf> {
     folders
 }
 
-fn caches(machine: &Machine) -> Vec<PathBuf> {
+fn caches(machine: &Machine, checkout: &Path) -> Vec<PathBuf> {
     let in_use = CACHES.iter().filter(|(program, _)| which::which(program).is_ok());
-    in_use.flat_map(|(_, folders)| folders.iter().map(|folder| in_home(machine, folder))).collect()
+    let usual = in_use.flat_map(|(_, folders)| folders.iter().map(|folder| in_home(machine, folder)));
+    // Of a list, as `GOPATH` may be, the first is written to.
+    let moved = MOVED_CACHES.iter().filter_map(|(variable, within)| {
+        Some(env::split_paths(&env::var_os(variable)?).next()?.join(within))
+    });
+    let is_apart = |cache: &PathBuf| {
+        cache.is_absolute() && !cache.starts_with(checkout) && !machine.home.starts_with(cache)
+    };
+    usual.chain(moved.filter(is_apart)).collect()
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::mirror::Mirror;
+use super::mirror::{LITTER, Mirror};
 use super::sweep::{self, Sweep};
 use super::{Contents, changed_at};
 use crate::disk::{self, KIB, MIB};
@@ -369,7 +369,9 @@ fn after(separator: u8, entry: &[u8]) -> Option<PathBuf> {
 fn changed_files(git: &Git, kept: &[String], only: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut args =
         ["ls-files", "-z", "--others", "--modified", "--exclude-standard"].map(PathBuf::from).to_vec();
-    args.extend(kept.iter().map(|pattern| format!("--exclude={pattern}").into()));
+    args.extend(
+        kept.iter().map(String::as_str).chain([LITTER]).map(|pattern| format!("--exclude={pattern}").into()),
+    );
     args.extend([PathBuf::from("--")].into_iter().chain(only.iter().cloned()));
     git.paths(&args)
 }

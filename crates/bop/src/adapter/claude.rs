@@ -37,6 +37,9 @@ pub const ADAPTER: Adapter = Adapter {
 /// A task in the background wakes the agent for another turn when it finishes.
 const REST: Duration = Duration::from_mins(10);
 
+/// How it words a tool's result after SIGINT.
+const INTERRUPTED: &str = "The user doesn't want to proceed with this tool use";
+
 pub fn serves(model: &str) -> bool {
     let alias = ["opus", "opusplan", "sonnet", "haiku", "fable"].contains(&model.trim_end_matches("[1m]"));
     alias || (model.contains("claude-") && !model.contains('/'))
@@ -244,6 +247,9 @@ fn tell(event: &Value) -> Option<Vec<Note>> {
         "text" if event["error"].is_string() => Some(Failed.of(&part["text"])),
         "text" if event["type"] == "assistant" => Some(Said.of(&part["text"])),
         "tool_use" => Some(story::ran(&part["name"], &part["input"])),
+        "tool_result" if text(&part["content"]).starts_with(INTERRUPTED) => {
+            Some(Note { kind: Notice, text: "the run was stopped here".into() })
+        }
         "tool_result" => Some(story::output(&part["content"], part["is_error"] == true)),
         _ => None,
     };
@@ -252,7 +258,11 @@ fn tell(event: &Value) -> Option<Vec<Note>> {
         ("assistant" | "user", _) => items(&event["message"]["content"]).iter().filter_map(part).collect(),
         ("system", "init") => vec![Notice.of(&event["model"])],
         ("system", "api_retry") => vec![Note { kind: Failed, text: retried(event) }],
-        ("result", _) => items(&event["errors"]).iter().map(|error| Failed.of(error)).collect(),
+        ("result", _) => {
+            let errors =
+                items(&event["errors"]).iter().filter(|error| !text(error).starts_with("[ede_diagnostic]"));
+            errors.map(|error| Failed.of(error)).collect()
+        }
         ("system" | "stream_event" | "rate_limit_event" | "tool_progress", _) => vec![],
         _ => return None,
     })

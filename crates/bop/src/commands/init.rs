@@ -59,7 +59,9 @@ pub fn create(app: &App) -> Result<(Board, Vec<PathBuf>)> {
     } else {
         let target = at.first_target(&dir)?;
         let listing = ["ls-tree", "-r", "-z", "--name-only", &git::branch_ref(&target)];
-        config(&propose(&at.root, &Git::at(&at.git_dir, &at.root).paths(&listing)?), &target)
+        let proposal = propose(&at.root, &Git::at(&at.git_dir, &at.root).paths(&listing)?);
+        proposal.warnings.iter().for_each(ui::warn);
+        config(&proposal, &target)
     };
     let (board, written) = Board::init(&dir, &config)?;
     at.exclude_cards(&board)?;
@@ -115,7 +117,7 @@ fn installed_agents() -> Vec<String> {
     Config::default().default_providers.into_iter().filter(is_installed).collect()
 }
 
-fn config(Proposal { setup, checks, protected }: &Proposal, target: &str) -> String {
+fn config(Proposal { setup, checks, protected, .. }: &Proposal, target: &str) -> String {
     // A JSON string is a TOML string too.
     let list = |items: &[String]| {
         format!("[{}]", items.iter().map(|item| json!(item).to_string()).collect::<Vec<_>>().join(", "))

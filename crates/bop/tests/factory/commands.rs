@@ -276,3 +276,25 @@ fn a_slip_is_met_with_the_step_that_works() {
     world.ok(&["import", "cards.yaml"]);
     assert_eq!(world.meta("a")["glyph"], "🂡");
 }
+
+#[test]
+fn init_proposes_wrappers_and_builds_and_names_what_it_leaves_unchecked() {
+    let world = World::empty("repo");
+    world.git(&["init", "-qb", "main"]);
+    let package =
+        json!({"packageManager": "pnpm@10.0.0", "scripts": {"build": "tsc", "test": "node dist/test.js"}});
+    world.commit("package.json", &package.to_string());
+    for file in ["pom.xml", "mvnw", "backend/pyproject.toml", "web/package.json"] {
+        world.commit(file, "\n");
+    }
+    let ran = world.bop(&["init", "--json"]);
+    assert_has(
+        &ran.stderr,
+        &["no check is proposed for backend/pyproject.toml;", "no .gitignore is committed"],
+    );
+    let made: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
+    assert_eq!(
+        made["config"]["gate"]["checks"],
+        json!(["pnpm run build", "pnpm test", "./mvnw --batch-mode test"])
+    );
+}

@@ -420,3 +420,39 @@ fn a_stage_whose_only_work_was_set_aside_says_where_that_is() {
     world.fails(&["run"]);
     assert_has(&world.reason("a"), &["no changes", "refs/bop/saved/"]);
 }
+
+#[test]
+fn mavens_target_is_not_kept_as_tests_would_find_deleted_resources_there() {
+    let world = World::new();
+    world.commit(".gitignore", "target/\n");
+    world.commit("app/pom.xml", "\n");
+    world.commit("app/resource", "\n");
+    world.configure(
+        "gate.checks = ['mkdir -p app/target; cp app/re* app/target; test -e app/target/resource']",
+    );
+    world.implementer("if [ $BOP_JOB_ID = b ]; then mv app/resource app/renamed; else echo x > x; fi");
+    world.card("a", json!({}));
+    world.card("b", json!({"depends_on": ["a"]}));
+    world.fails(&["run"]);
+    assert_eq!((world.state("a"), world.state("b")), ("merged", "failed"));
+}
+
+#[test]
+fn pythons_caches_never_land_and_a_virtualenv_or_a_huge_file_needs_approval() {
+    let world = World::new();
+    world.implementer(
+        r#"mkdir -p src/__pycache__; echo $BOP_JOB_ID | tee src/__pycache__/a.pyc > $BOP_JOB_ID.py
+        case $BOP_JOB_ID in
+        commits) git add .; git commit -qm All ;;
+        venv) mkdir env; echo home > env/pyvenv.cfg ;;
+        huge) dd if=/dev/zero of=dump bs=1048576 count=101 ;;
+        esac"#,
+    );
+    for id in ["leaves", "commits", "venv", "huge"] {
+        world.card(id, json!({}));
+    }
+    world.ok(&["run"]);
+    assert_eq!(files(&world, "main"), "README.md commits.py leaves.py");
+    assert_has(&world.reason("venv"), &["needs approval", "env/pyvenv.cfg"]);
+    assert_has(&world.reason("huge"), &["needs approval", "over 100 MiB: dump"]);
+}

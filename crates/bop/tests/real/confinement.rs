@@ -342,6 +342,18 @@ fn gradle_gets_a_home_of_its_own_with_the_users_settings_unless_theirs_is_grante
 }
 
 #[test]
+fn a_cache_that_a_variable_has_moved_is_writable_unless_it_is_in_the_checkout() {
+    let mut world = World::new();
+    world.set_env("GOPATH", world.sh("mkdir -p ~/code/bin; echo ~/code:/elsewhere"));
+    world.set_env("GOCACHE", world.sh("mkdir cache; echo $PWD/cache"));
+    world.implementer(
+        "for at in ~/code/pkg/mod ~/code/bin $GOCACHE; do ! touch $at/x || basename $at >> work; done",
+    );
+    User::Root.land(&world, json!({}));
+    assert_eq!(world.read("work"), "mod\n");
+}
+
+#[test]
 fn a_tool_behind_a_link_in_a_private_folder_is_found() {
     let mut world = World::new();
     let links = tempfile::tempdir().unwrap();

@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use bop_core::disk::{self, MIB};
+use bop_core::format::some_of;
 use serde_json::Value;
 
 /// The usual names of the Python extras and dependency groups that tests need.
 const TEST_SETS: [&str; 4] = ["dev", "test", "tests", "testing"];
+const MANIFESTS: [&str; 5] = ["Cargo.toml", "package.json", "pyproject.toml", "go.mod", "pom.xml"];
 const SCRIPTS: [&str; 6] =
     ["test.sh", "check.sh", "run_tests.sh", "scripts/test.sh", "scripts/check.sh", "script/test"];
 const PIPELINES: [&str; 6] =
@@ -18,6 +20,8 @@ pub struct Proposal {
     pub setup: Vec<String>,
     pub checks: Vec<String>,
     pub protected: Vec<String>,
+    /// What the user should see to before they trust the checks.
+    pub warnings: Vec<String>,
 }
 
 pub fn propose(root: &Path, tracked: &[PathBuf]) -> Proposal {
@@ -33,7 +37,26 @@ pub fn propose(root: &Path, tracked: &[PathBuf]) -> Proposal {
     // Workflows run with the forge's secrets, so a first one needs approval too.
     proposal.protected.push("/.github/workflows/".into());
     proposal.protected.extend(project.present(&PIPELINES).map(|path| format!("/{path}")));
+    proposal.warnings.extend(uncovered(&project));
+    if !proposal.checks.is_empty() && !tracked.iter().any(|file| file.ends_with(".gitignore")) {
+        let warning = "no .gitignore is committed, so what a build leaves behind would land; commit one";
+        proposal.warnings.push(warning.into());
+    }
     proposal
+}
+
+/// Projects in the top folders, of a kind that the top itself is not.
+fn uncovered(project: &Project) -> Option<String> {
+    let is_apart = |file: &&PathBuf| {
+        file.iter().count() == 2 && MANIFESTS.iter().any(|name| file.ends_with(name) && !project.has(name))
+    };
+    let manifests = Vec::from_iter(project.tracked.iter().filter(is_apart).map(|file| file.display()));
+    (!manifests.is_empty()).then(|| {
+        format!(
+            "no check is proposed for {}; add one such as `cd <folder> && …` to gate.checks",
+            some_of(&manifests)
+        )
+    })
 }
 
 struct Project<'a> {
@@ -67,10 +90,19 @@ fn node(project: &Project, proposal: &mut Proposal) {
     }
     let locks =
         [("pnpm-lock.yaml", "pnpm"), ("yarn.lock", "yarn"), ("bun.lock", "bun"), ("bun.lockb", "bun")];
-    let manager = locks.iter().find(|(lock, _)| project.has(lock)).map_or("npm", |(_, manager)| manager);
-    proposal.setup.push(format!("{manager} install"));
     let manifest: Value = serde_json::from_str(&project.read("package.json")).unwrap_or_default();
-    if manifest["scripts"]["test"].as_str().is_some_and(|script| !script.contains("no test specified")) {
+    let named = manifest["packageManager"].as_str().and_then(|pinned| pinned.split('@').next());
+    let found =
+        locks.iter().find(|(lock, manager)| named.map_or(project.has(lock), |named| named == *manager));
+    let manager = found.map_or("npm", |(_, manager)| manager);
+    proposal.setup.push(format!("{manager} install"));
+    let scripts = &manifest["scripts"];
+    if let Some(test) = scripts["test"].as_str().filter(|script| !script.contains("no test specified")) {
+        // No build output stays in a workspace.
+        let runs_output = ["dist/", "build/"].iter().any(|folder| test.contains(folder));
+        if runs_output && scripts["build"].is_string() && scripts["pretest"].is_null() {
+            proposal.checks.push(format!("{manager} run build"));
+        }
         proposal.checks.push(if manager == "bun" {
             "bun run test".into()
         } else {
@@ -167,7 +199,7 @@ fn compiled(project: &Project, proposal: &mut Proposal) {
     for (manifest, check) in [
         ("Cargo.toml", if is_workspace { "cargo test --workspace" } else { "cargo test" }),
         ("go.mod", "go test ./..."),
-        ("pom.xml", "mvn --batch-mode test"),
+        ("pom.xml", if project.has("mvnw") { "./mvnw --batch-mode test" } else { "mvn --batch-mode test" }),
         ("gradlew", "./gradlew test"),
     ] {
         if project.has(manifest) {
