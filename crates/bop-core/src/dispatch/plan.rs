@@ -116,7 +116,11 @@ impl<'a> Planner<'a> {
     /// Trouble with one card is that card's reason to wait, and never stops the others.
     pub fn plan(&mut self, card: &'a Card) -> Plan {
         self.try_plan(card).unwrap_or_else(|error| {
-            Plan::Wait(Wait { reason: format!("{error:#}"), until: Until::CardFixed })
+            Plan::Wait(match card.dir.is_dir() {
+                true => Wait { reason: format!("{error:#}"), until: Until::CardFixed },
+                // Its files were not found as it had moved since it was read.
+                false => Wait { reason: "it has just left pending/".into(), until: Until::OtherCard },
+            })
         })
     }
 
