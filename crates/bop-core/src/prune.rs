@@ -1,6 +1,5 @@
 //! Removes what jobs leave behind and nobody needs: spare workspaces, and branches that have landed.
 
-use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -76,8 +75,7 @@ pub fn branch(factory: &Factory, git: &Git, card: &Card, dry_run: bool) -> Resul
         return Ok(None);
     }
     let _landing = gate::lock_landing(&factory.board)?;
-    let mut in_use = HashSet::new();
-    in_use.extend(checkout::all(repo)?.into_iter().filter_map(|checkout| checkout.branch));
+    let mut in_use = checkout::branches_in_use(repo)?;
     factory.board.each_card(&State::LIVE, |live| _ = in_use.insert(live.branch()))?;
     let Some(head) = git.branch(&name)?.filter(|_| !in_use.contains(&name)) else { return Ok(None) };
     // A landing is a commit of its own, so the target has the branch's changes and not its commits.

@@ -142,5 +142,7 @@ pub fn retry_all(board: &Board) -> Result<Vec<Card>> {
     let mut failed = Vec::new();
     board.each_card(&[State::Failed], |card| failed.push(card))?;
     failed.retain(|card| card.problem.is_none() && card.meta.failure_reason.as_deref() != Some(KILLED));
+    // The job itself is among them.
+    failed.retain(|card| card.rescues().is_none());
     failed.iter().map(|card| retry(board, &card.id)).collect()
 }

@@ -62,13 +62,18 @@ pub fn is_up_to_date(board: &Board) -> Result<bool> {
 pub fn send(board: &Board) -> Result<Option<usize>> {
     let (endpoint, place, path) = (endpoint()?, board.prepare_state(PLACE)?, lineage::path(board));
     let config = ureq::Agent::config_builder().timeout_global(Some(TIMEOUT));
+    // A redirect, as to a login page, would be followed without the event and end in success.
+    let config = config.max_redirects(0);
     let client: ureq::Agent = config.build().into();
     let post = |event: &[u8]| {
         let mut request = client.post(&endpoint).content_type("application/json");
         if let Ok(key) = env::var("OPENLINEAGE_API_KEY") {
             request = request.header("Authorization", format!("Bearer {key}"));
         }
-        request.send(event)
+        match request.send(event)?.status() {
+            status if status.is_success() => Ok(()),
+            status => Err(ureq::Error::StatusCode(status.as_u16())),
+        }
     };
     let mut sent = None;
     while let Some(turn) = Flock::try_take(&board.state_path("collector"))? {
@@ -78,7 +83,7 @@ pub fn send(board: &Board) -> Result<Option<usize>> {
             // A line that a full disk cut short is no event.
             if serde_json::from_slice::<IgnoredAny>(line).is_ok() {
                 match post(line) {
-                    Ok(_) => *sent += 1,
+                    Ok(()) => *sent += 1,
                     // It would never take this one, which must not hold up those behind it.
                     Err(ureq::Error::StatusCode(status @ (400 | 413 | 422))) => ui::warn(format!(
                         "the collector refused the event at byte {offset} with status {status}"

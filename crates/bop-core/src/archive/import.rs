@@ -57,6 +57,12 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
     let kind = if (last.owns_branch() && last.has_branch()) || head.is_none() { "job" } else { "imported" };
     let branch = git.free_branch(&format!("{kind}/{job}"), &job, head.as_deref())?;
 
+    // Commits that this target lacks come with the job, and are not taken for ones that it has dropped.
+    let base = match &last.meta.base_commit {
+        Some(base) if repo.has_on_target(&git, base)? => Some(base.clone()),
+        _ => None,
+    };
+
     let mut drafts = Vec::new();
     for (at, card) in found.iter().enumerate().skip(present.len()) {
         let meta = Meta {
@@ -66,6 +72,7 @@ pub fn import(factory: &Factory, archive: &Path, team: Option<&str>) -> Result<S
             worktree_branch: Some(branch.clone()),
             head_commit: card.meta.head_commit.clone().filter(|_| head.is_some() && claimed.is_none()),
             landed_commit: landed.clone(),
+            base_commit: base.clone(),
             ..quarantined(card)
         };
         let state = match job::state_for(&meta) {

@@ -118,6 +118,11 @@ impl Card {
         !self.meta.by_hand && names::is_jobs_own(&self.branch(), self.job())
     }
 
+    /// The failed job whose branch this card lands by hand.
+    pub fn rescues(&self) -> Option<&str> {
+        self.meta.parent.as_deref().filter(|_| self.meta.by_hand)
+    }
+
     /// Why nothing of the card may run, if it came from an archive.
     pub fn quarantine(&self) -> Option<String> {
         let job = text::typed(self.job());

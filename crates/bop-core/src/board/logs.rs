@@ -3,6 +3,7 @@
 //! `stdout.log` is renamed to `stdout.log.1`, and that becomes `stdout.log.1.gz`. A later run starts a new
 //! `stdout.log`, so nothing that writes a log knows of this, and at every step each byte is read once.
 
+use std::collections::BTreeSet;
 use std::fs::Metadata;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -30,20 +31,26 @@ pub fn append(card: &Card, name: &str, text: &str) -> Result<()> {
     Ok(disk::append_to(&card.logs().join(name))?.write_all(text.as_bytes())?)
 }
 
-/// The numbered pieces of a log, oldest first, each by the name that it has when it is not compressed.
-fn older_pieces(log: &Path) -> Vec<PathBuf> {
-    let pieces = (1..).map(|number| log.with_added_extension(number.to_string()));
-    pieces.take_while(|piece| piece.exists() || packed(piece).exists()).collect()
+/// The numbers of a log's older pieces. The user may have deleted any.
+fn numbers(log: &Path) -> BTreeSet<u32> {
+    let number = |file: PathBuf| {
+        let suffix =
+            file.file_name()?.to_str()?.strip_prefix(log.file_name()?.to_str()?)?.strip_prefix('.')?;
+        suffix.trim_end_matches(".gz").parse().ok()
+    };
+    // A folder that cannot be listed is reported when the log is read.
+    disk::entries(log.parent().unwrap_or(log)).unwrap_or_default().into_iter().filter_map(number).collect()
 }
 
 fn packed(piece: &Path) -> PathBuf {
     piece.with_added_extension("gz")
 }
 
-/// All pieces of a log, oldest first. The last need not exist.
+/// All pieces of a log, oldest first, each by the name that it has when it is not compressed. The last need not exist.
 pub fn pieces(card: &Card, name: &str) -> Vec<PathBuf> {
     let log = card.logs().join(name);
-    older_pieces(&log).into_iter().chain([log]).collect()
+    let older = numbers(&log).into_iter().map(|number| log.with_added_extension(number.to_string()));
+    older.chain([log.clone()]).collect()
 }
 
 /// Reads a piece from `offset` on. A link could name what the card's author may not see, and counts as nothing.
@@ -108,7 +115,8 @@ pub fn compress(board: &Board, seen: &Card, age: Duration, dry_run: bool) -> Res
             continue;
         }
         if NAMES.iter().any(|name| piece.ends_with(name)) {
-            let numbered = piece.with_added_extension((older_pieces(&piece).len() + 1).to_string());
+            let number = numbers(&piece).last().map_or(1, |last| last.saturating_add(1));
+            let numbered = piece.with_added_extension(number.to_string());
             disk::rename_new(&piece, &numbered)?;
             piece = numbered;
         }

@@ -11,6 +11,8 @@ use crate::disk::{self, KIB};
 use crate::format::shorten;
 
 const MAX_NOTE_CHARS: usize = 1000;
+/// A note that is cut shorter says nothing.
+const MIN_NOTE_CHARS: usize = 80;
 /// About 1,000 tokens of every prompt.
 const MAX_SHOWN_CHARS: usize = 4000;
 /// Older notes of agents are dropped. Each stays in its own card's `output/`.
@@ -41,11 +43,13 @@ pub fn recall(board: &Board) -> Result<String> {
         // A landing may drop an old note meanwhile.
         let Some(path) = disk::if_found(fs_err::canonicalize(note.path))? else { continue };
         let text = disk::read_tail(&path, 0, 64 * KIB)?.unwrap_or_default();
-        let text = shorten(text.trim(), MAX_SHOWN_CHARS);
-        if !text.is_empty() && !shown.contains(&text) {
-            let Some(left) = room.checked_sub(text.chars().count()) else { break };
-            room = left;
-            shown.push(text);
+        let text = text.trim();
+        if !text.is_empty() && !shown.iter().any(|known| known == text) {
+            shown.push(shorten(text, room));
+            room = room.saturating_sub(text.chars().count());
+        }
+        if room < MIN_NOTE_CHARS {
+            break;
         }
     }
     Ok(shown.join("\n\n"))

@@ -64,6 +64,10 @@ pub fn reveal(board: &Board, id: &str) -> Result<Card> {
 /// Ends the round with `glyph` as the card's own.
 pub fn consensus(board: &Board, id: &str, glyph: Glyph) -> Result<Card> {
     let mut card = lock_in_round(board, id)?;
+    ensure!(
+        is_revealed(&card.meta) || !has_joker(&card.meta),
+        "a joker blocks consensus; `bop poker reveal {id}` shows the estimates"
+    );
     if has_joker(&card.meta) || glyph.is_joker() {
         bail!(
             "a joker blocks consensus: it says that {id} must be broken down; split the card, or estimate \

@@ -160,6 +160,9 @@ impl Attempt<'_> {
         if on_target.is_some() || start == tip {
             return Ok(on_target);
         }
+        if self.route.to.branch_tip.is_none() && *start == self.route.target_tip {
+            return Ok(Some((Outcome::Interrupted, "the target has been mended meanwhile".into())));
+        }
         match self.set_up(workspace, start)? {
             Some((Outcome::Failed | Outcome::Timeout, reason)) => {
                 prompt::add_broken_setup(self.card, &reason).map(|()| None)

@@ -217,10 +217,8 @@ impl<'a> Planner<'a> {
             let Some(merged) = self.factory.board.card_named(id, &[State::Merged])? else { continue };
             let (repo, git) = (&self.factory.repo, &self.git);
             let Some(commit) = &merged.meta.landed_commit else { continue };
-            let on_target =
-                git.lookup(commit)?.map_or(Ok(false), |commit| git.contains(&repo.tip(git)?, &commit))?;
             // A rebase of the target gives the landing another commit.
-            if !on_target && repo.landing_of(git, merged.job(), None)?.is_none() {
+            if !repo.has_on_target(git, commit)? && repo.landing_of(git, merged.job(), None)?.is_none() {
                 let reason = format!(
                     "it depends on {id}, whose commit {} is no longer on {}; bring that back, or take it out of depends_on",
                     short(commit),

@@ -66,30 +66,61 @@ impl Verdict {
     /// Doubt goes against the change: a verdict line that is not a plain pass is a fail.
     pub fn of(review: &str) -> Option<Self> {
         let review = review.to_ascii_uppercase();
-        let mut below = "";
-        review.lines().rev().filter(|line| !words(line).is_empty()).find_map(|line| {
-            let next_line = std::mem::replace(&mut below, line);
-            let mentions =
-                line.match_indices("VERDICT").map(|(at, word)| (&line[..at], &line[at + word.len()..]));
-            mentions.filter_map(|(before, after)| Self::between(before, after, next_line)).max()
-        })
+        let lines = Vec::from_iter(review.lines().filter(|line| !words(line).is_empty()));
+        let mut is_doubtful = false;
+        for (at, line) in lines.iter().enumerate().rev() {
+            let below = lines.get(at + 1).copied().unwrap_or_default();
+            let mentions = line.match_indices("VERDICT").map(|(at, word)| Mention {
+                before: &line[..at],
+                after: &line[at + word.len()..],
+                below,
+            });
+            if let Some(verdict) = mentions.clone().filter_map(|mention| mention.verdict()).max() {
+                return Some(verdict);
+            }
+            is_doubtful |= mentions.into_iter().any(|mention| mention.is_doubtful());
+        }
+        is_doubtful.then_some(Self::Fail)
+    }
+}
+
+/// The text around the word "verdict".
+struct Mention<'a> {
+    before: &'a str,
+    after: &'a str,
+    below: &'a str,
+}
+
+impl Mention<'_> {
+    /// The rest of its line or, if it is a heading, the next.
+    fn said(&self) -> Vec<&str> {
+        Some(words(self.after)).filter(|rest| !rest.is_empty()).unwrap_or_else(|| words(self.below))
     }
 
-    /// What the word "verdict" says, given the rest of its line.
-    fn between(before: &str, after: &str, next_line: &str) -> Option<Self> {
-        let opens_line = words(before).iter().all(|word| ["FINAL", "OVERALL", "MY"].contains(word));
-        let opens_sentence = opens_line || before.trim_end_matches([' ', '*']).ends_with('.');
-        let is_heading = words(after).is_empty();
-        match words(if is_heading { next_line } else { after })[..] {
-            ["FAIL" | "FAILED", ..] | ["IS", "FAIL", ..] => Some(Self::Fail),
-            ["PASS" | "PASSED"] if opens_sentence => Some(Self::Pass),
-            _ if !opens_line => None,
-            // Under a heading, a sentence is no verdict.
-            ref said if is_heading => (1..=3).contains(&said.len()).then_some(Self::Fail),
-            ["PASS", "FAIL", ..] | ["PASS", "OR", ..] => Some(Self::Fail),
-            ["PASS" | "PASSED", ..] => Some(Self::Pass),
-            _ => after.contains(':').then_some(Self::Fail),
+    fn verdict(&self) -> Option<Verdict> {
+        let lead = words(self.before);
+        let opens_line = matches!(lead[..], [] | ["FINAL"]);
+        let opens_sentence = opens_line
+            || matches!(lead[..], ["MY" | "OVERALL"])
+            || self.before.trim_end_matches([' ', '*']).ends_with('.');
+        let (said, is_label) = (self.said(), self.after.contains(':'));
+        // As in "PASS or FAIL", and not as in "PASS (0 fail)".
+        let is_mixed = said.windows(2).any(|pair| pair[1] == "FAIL" && pair[0].parse::<u32>().is_err());
+        match said[..] {
+            ["FAIL" | "FAILED", ..] | ["IS", "FAIL", ..] => Some(Verdict::Fail),
+            ["PASS" | "PASSED"] if opens_sentence => Some(Verdict::Pass),
+            [] => None,
+            _ if !opens_line || (!is_label && words(self.after).is_empty()) => None,
+            ["PASS" | "PASSED", ..] if !is_mixed => Some(Verdict::Pass),
+            _ => is_label.then_some(Verdict::Fail),
         }
+    }
+
+    /// Whether it gives a short verdict in other words, which counts if the review has no proper one.
+    fn is_doubtful(&self) -> bool {
+        let is_label = words(self.after).is_empty() || self.after.trim_start_matches('*').starts_with(':');
+        is_label
+            && matches!(self.said()[..], [first, ref rest @ ..] if !first.starts_with("PASS") && rest.len() < 3)
     }
 }
 
@@ -123,6 +154,13 @@ mod tests {
             ("Overall verdict: rejected", Some(Fail)),
             ("My verdict is FAIL.", Some(Fail)),
             ("VERDICT: PASS (12 pass, 0 fail)", Some(Pass)),
+            ("VERDICT: PASS on style, FAIL on correctness", Some(Fail)),
+            ("VERDICT: FAIL\nMy verdict: pass once the panic is fixed.", Some(Fail)),
+            ("VERDICT:\nPASS (2 nits)", Some(Pass)),
+            ("## Verdict\nREJECTED", Some(Fail)),
+            ("## Verdict\n**PASS** with nits", None),
+            ("VERDICT: PASS\nOverall verdict: looks good.", Some(Pass)),
+            ("VERDICT: PASS\nMy verdict rests on two things: the tests and the diff.", Some(Pass)),
             ("I cannot say VERDICT: PASS", None),
             ("The verdict is left to you.", None),
         ] {

@@ -56,8 +56,7 @@ pub fn hand_in(
     let message = message.map_or_else(|| describe(&git, &tip, &head), Ok)?;
     let message = shorten(message.trim(), MAX_MESSAGE_CHARS);
     let (title, body) = message.split_once('\n').unwrap_or((&message, ""));
-    let criteria = failed.iter().flat_map(|card| &card.meta.acceptance_criteria).chain(checks);
-    let asked = Meta { acceptance_criteria: criteria.cloned().collect(), ..Meta::default() };
+    let asked = Meta { acceptance_criteria: checks.to_vec(), ..Meta::default() };
     let fill = |meta: &mut Meta| {
         meta.title = Some(title.to_owned()).filter(|title| !title.is_empty());
         meta.summary = Some(body.trim().to_owned()).filter(|body| !body.is_empty());

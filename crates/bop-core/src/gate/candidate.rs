@@ -36,7 +36,7 @@ const GENERATED: [&str; 6] = [
 pub struct Candidate {
     pub card: Card,
     pub head: Option<Oid>,
-    /// The job's other cards, as they were read.
+    /// The job's other cards, or those of the job that it rescues, as they were read.
     earlier: Vec<Card>,
 }
 
@@ -70,14 +70,17 @@ pub fn awaits_approval(card: &Card, head: Option<&str>, concern: Option<String>)
 
 impl Candidate {
     pub fn new(index: &Index, git: &Git, mut card: Card) -> Result<Self> {
-        let first =
-            index.with_id(card.job()).find(|first| matches!(first.state, State::Done | State::Failed));
+        let first = index.with_id(card.rescues().unwrap_or(card.job())).max_by_key(|first| first.state);
         let chain = first.into_iter().flat_map(|first| index.chain(first));
         // No event tells the index of an edit inside a card that is not held.
         let earlier =
             chain.filter(|other| other.dir != card.dir).filter_map(|it| Card::read(&index.board, &it.dir));
         let earlier = Vec::from_iter(earlier);
         earlier.iter().for_each(|earlier| card.meta.heed(&earlier.meta));
+        if let Some(failed) = earlier.last().filter(|_| card.rescues().is_some()) {
+            card.meta.tighten(&failed.meta);
+            card.meta.conflicts = failed.meta.conflicts.clone();
+        }
         let branch = Some(card.branch()).filter(|branch| names::is_branch(branch));
         Ok(Self { head: branch.map(|branch| git.branch(&branch)).transpose()?.flatten(), card, earlier })
     }
@@ -93,16 +96,27 @@ impl Candidate {
     pub fn problem(&self) -> Option<String> {
         self.earlier.iter().find_map(|card| {
             let advice = format!("move that back to done/, or `bop kill {}`", text::typed(card.job()));
-            let moved = (card.state == State::Failed)
+            let moved = (card.state == State::Failed && self.card.rescues().is_none())
                 .then(|| format!("its card {} is in failed/; {advice}", card.id));
             card.problem.clone().or(moved)
         })
     }
 
+    /// The job that this one was to rescue, if that has been retried since, and so lands by itself.
+    pub fn overtaken_by(&self, board: &Board) -> Result<Option<&str>> {
+        let Some(job) = self.card.rescues() else { return Ok(None) };
+        let is_overtaken = match self.earlier.last() {
+            Some(last) => last.state != State::Failed,
+            None => board.look_up(job)?.is_some(),
+        };
+        Ok(is_overtaken.then_some(job))
+    }
+
     /// Why the user should see `changes` before they land.
     pub fn concern(&self, factory: &Factory, git: &Git, changes: &[Change]) -> Result<Option<String>> {
         let (meta, protected) = (&self.card.meta, protected(factory, changes)?);
-        let bulk = if meta.by_hand { Vec::new() } else { bulk(git, changes)? };
+        let is_users = meta.by_hand && self.card.rescues().is_none();
+        let bulk = if is_users { Vec::new() } else { bulk(git, changes)? };
         let unreviewed = meta.reviews()
             && meta.status().is_some_and(|status| status != StageStatus::Done)
             && self.card.result()?.is_none();
@@ -192,8 +206,7 @@ impl Candidate {
                 message += &format!("\n\n{}", lines.join("\n").trim());
             }
         }
-        // A branch that is landed by hand may be a failed job's.
-        let jobs = [card.job()].into_iter().chain(card.meta.parent.as_deref().filter(|_| card.meta.by_hand));
+        let jobs = [card.job()].into_iter().chain(card.rescues());
         Ok(format!("{message}\n\n{}", String::from_iter(jobs.map(|job| format!("{TRAILER}: {job}\n")))))
     }
 }

@@ -93,8 +93,7 @@ pub fn recover(factory: &Factory, log: &dyn Log) -> Result<()> {
 /// any job's cards could not be moved. Such a job is seen at the gate again.
 pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> Result<Vec<anyhow::Error>> {
     let mut stuck = Vec::new();
-    let checked_out: Vec<_> =
-        checkout::all(&factory.repo)?.into_iter().filter_map(|checkout| checkout.branch).collect();
+    let in_use = checkout::branches_in_use(&factory.repo)?;
     let mut deletions = String::new();
     for landed in jobs {
         let note = note_path(&factory.board, &landed.card, landed.head.as_deref());
@@ -110,7 +109,7 @@ pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> R
         disk::remove(&note)?;
         let branch = last.branch();
         if last.owns_branch()
-            && !checked_out.contains(&branch)
+            && !in_use.contains(&branch)
             && let Some(head) = git.branch(&branch)?.filter(|head| Some(head) == landed.head.as_ref())
         {
             deletions += &format!("delete {} {head}\n", branch_ref(&branch));
@@ -126,7 +125,7 @@ pub fn finish(factory: &Factory, git: &Git, jobs: &[Landed], log: &dyn Log) -> R
 
 /// The cards of the failed job whose branch `card` has landed by hand.
 fn rescued(board: &Board, card: &Card) -> Result<Vec<Card>> {
-    let Some(job) = card.meta.parent.as_ref().filter(|_| card.meta.by_hand) else { return Ok(Vec::new()) };
+    let Some(job) = card.rescues() else { return Ok(Vec::new()) };
     let cards = board.look_up(job)?.map(|_| job::cards(board, job)).transpose()?.unwrap_or_default();
     let has_failed =
         cards.last().is_some_and(|last| last.state == State::Failed && last.branch() == card.branch());

@@ -129,6 +129,10 @@ impl Stack {
         {
             return Ok(Some(Instead::Deliver(Some(commit))));
         }
+        if let Some(job) = candidate.overtaken_by(&factory.board)? {
+            let reason = format!("the job {job} has been retried, so its branch is for that to land");
+            return Ok(Some(Instead::TurnAway(Sequel::Fail(reason))));
+        }
         if let Some(problem) = candidate.problem() {
             return Ok(Some(Instead::Hold(problem, Retry::Soon)));
         }

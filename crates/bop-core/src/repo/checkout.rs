@@ -69,6 +69,19 @@ pub fn all(repo: &Repo) -> Result<Vec<Checkout>> {
     places.into_iter().map(checkout).collect()
 }
 
+/// The branches that the user is on, is rebasing or, with Jujutsu, has built on.
+pub fn branches_in_use(repo: &Repo) -> Result<HashSet<String>> {
+    let mut in_use = HashSet::new();
+    if repo.at.jj {
+        in_use.extend(jj::bookmarks_in_use(&repo.at.root)?);
+    }
+    for checkout in all(repo)? {
+        in_use.extend(checkout.rebasing()?);
+        in_use.extend(checkout.branch);
+    }
+    Ok(in_use)
+}
+
 /// What the user is in the middle of, and has not committed, where the target is checked out.
 #[derive(Default)]
 pub struct Survey {
@@ -173,13 +186,19 @@ impl Checkout {
         )
     }
 
-    fn busy(&self, target: &str) -> Result<Option<String>> {
-        let mut operation = None;
+    /// The branches that a rebase here will move when it ends.
+    fn rebasing(&self) -> Result<Vec<String>> {
+        let mut branches = Vec::new();
         for name in ["rebase-merge/head-name", "rebase-apply/head-name", "rebase-merge/update-refs"] {
-            let names = disk::read_text(&self.git_dir.join(name), MIB)?.unwrap_or_default();
-            operation =
-                operation.or(names.lines().any(|name| name == branch_ref(target)).then_some("rebase"));
+            let refs = disk::read_text(&self.git_dir.join(name), MIB)?.unwrap_or_default();
+            branches
+                .extend(refs.lines().filter_map(|name| name.strip_prefix("refs/heads/")).map(String::from));
         }
+        Ok(branches)
+    }
+
+    fn busy(&self, target: &str) -> Result<Option<String>> {
+        let mut operation = self.rebasing()?.iter().any(|branch| branch == target).then_some("rebase");
         if self.branch.as_deref() == Some(target) {
             let signs = [
                 ("MERGE_HEAD", "merge"),
@@ -306,6 +325,9 @@ pub enum Advance {
 
 /// Moves the target from `old` to `new`, which differ by `changes`. After an error, call [`recover`].
 pub fn advance(repo: &Repo, git: &Git, old: Option<&str>, new: &str, changes: &[Change]) -> Result<Advance> {
+    if repo.at.jj {
+        jj::record_edits(&repo.at.root, &repo.target)?;
+    }
     let mut locked = Vec::new();
     let mut obstacle = None;
     for checkout in all(repo)?.into_iter().filter(|checkout| checkout.branch.as_ref() == Some(&repo.target)) {

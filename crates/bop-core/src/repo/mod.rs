@@ -195,6 +195,10 @@ impl Repo {
         )
     }
 
+    pub fn has_on_target(&self, git: &Git, commit: &str) -> Result<bool> {
+        git.lookup(commit)?.map_or(Ok(false), |commit| git.contains(&self.tip(git)?, &commit))
+    }
+
     /// The commit after `since` with which `job` landed on the target.
     pub fn landing_of(&self, git: &Git, job: &str, since: Option<&str>) -> Result<Option<Oid>> {
         let (range, trailer) = (

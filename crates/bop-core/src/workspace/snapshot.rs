@@ -172,10 +172,13 @@ impl Mirror {
         let only = Some(suspects)
             .filter(|suspects| sweep.is_complete(&contents.kept) && suspects.len() <= MAX_PATHSPECS);
         let (nested, mut gone) = self.nested_repositories(&git, sweep)?;
-        let files = match only {
+        let mut files = match only {
             Some(only) if only.is_empty() => Vec::new(),
             only => self.files_to_save(&git, &head, nested, &only.unwrap_or_default(), contents)?,
         };
+        let untracked = self.untracked_by_agent(&git, &head)?;
+        files.retain(|file| !untracked.contains(file));
+        gone.extend(untracked);
         gone.extend(contents.included.iter().filter(|_| head != known[0]).cloned());
         let (aside, files) = self.part_worktrees(files);
         found.commit = self.commit_files(&git, head, files, gone, message)?;
@@ -307,6 +310,22 @@ impl Mirror {
     /// The files and folders that the agent's `git sparse-checkout` took off the disk, and did not delete.
     fn left_out_by_agent(&self, commit: &str) -> BTreeSet<PathBuf> {
         self.agents_index().and_then(|index| sweep::skipped(&index, commit).ok()).unwrap_or_default()
+    }
+
+    /// The ignored files that the agent has taken out of its index and left on the disk, as by `git rm --cached`.
+    fn untracked_by_agent(&self, git: &Git, head: &str) -> Result<BTreeSet<PathBuf>> {
+        let written = |index: &Path| index.metadata().and_then(|index| index.modified()).ok();
+        let index = self.agents_index().filter(|index| written(index) != written(&self.index));
+        let Some(Ok(mut dropped)) = index.map(|index| sweep::lacking(&index, &self.index_copy(), head))
+        else {
+            return Ok(BTreeSet::new());
+        };
+        dropped.retain(|file| self.tree.join(file).symlink_metadata().is_ok());
+        if dropped.is_empty() {
+            return Ok(dropped);
+        }
+        let ignored = git.paths(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"])?;
+        Ok(ignored.into_iter().filter(|file| dropped.contains(file)).collect())
     }
 
     /// Whether the agent's own index shows that the checkout is exactly `head`, which spares two processes.

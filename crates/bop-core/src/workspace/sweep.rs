@@ -54,6 +54,14 @@ pub fn skipped(index: &Path, commit: &str) -> Result<BTreeSet<PathBuf>> {
     Ok(skipped.map(|entry| git::path(entry.path(&index))).collect())
 }
 
+/// The paths of `other` that `index` lacks. One that is sparse lacks none, as it does not list all.
+pub fn lacking(index: &Path, other: &Path, commit: &str) -> Result<BTreeSet<PathBuf>> {
+    let (index, other) = (read_index(index, commit)?, read_index(other, commit)?);
+    let paths = other.entries().iter().map(|entry| entry.path(&other));
+    let lacking = paths.filter(|path| !index.is_sparse() && index.entry_index_by_path(path).is_err());
+    Ok(lacking.map(|path| git::path(path)).collect())
+}
+
 /// The index keeps the low 32 bits of each number.
 fn stat_of(file: &Metadata) -> Stat {
     Stat {

@@ -21,7 +21,12 @@ pub struct Args {
 impl Args {
     pub fn run(self, app: &App) -> Result<()> {
         let factory = app.factory()?;
-        let diff = Diff::read(&factory, &self.id, self.stat)?;
+        let form = match self.stat {
+            true => "--stat",
+            false if app.json || io::stdout().is_terminal() => "--patch",
+            false => "--binary",
+        };
+        let diff = Diff::read(&factory, &self.id, form)?;
         if app.json {
             return ui::json(&diff);
         }

@@ -19,8 +19,8 @@ pub struct Diff {
 }
 
 impl Diff {
-    /// With `stat`, the patch only counts each file's lines.
-    pub fn read(factory: &Factory, id: &str, stat: bool) -> Result<Self> {
+    /// `form` is git's option for it: `--patch`, `--binary` or `--stat`.
+    pub fn read(factory: &Factory, id: &str, form: &str) -> Result<Self> {
         let (card, git) = (job::live_card(&factory.board, id)?, factory.repo.git());
         let tip = factory.repo.tip(&git)?;
         let head = git.branch(&card.branch())?.filter(|_| card.has_branch());
@@ -43,7 +43,6 @@ impl Diff {
                 Merge::Conflicted(tree, files) => (tip, tree, files),
             },
         };
-        let form = if stat { "--stat" } else { "--patch" };
         let patch =
             git.feed(&["diff-tree", "-r", "--find-renames", form, "--end-of-options", &old, &new], &[])?;
         Ok(Self {

@@ -203,7 +203,7 @@ impl<'a> Site<'a> {
 
     fn diff(&self, id: &str) -> Result<Value> {
         let Diff { commit, files, conflicts, diff, .. } =
-            Diff::read(&Factory::open(self.board, &machine()?)?, id, false)?;
+            Diff::read(&Factory::open(self.board, &machine()?)?, id, "--patch")?;
         let lines = Vec::from_iter(diff.lines().take(MAX_DIFF_LINES).map(|line| format::shorten(line, 1000)));
         Ok(
             context! { commit, files, conflicts, lines, left_out => diff.lines().skip(MAX_DIFF_LINES).count() },

@@ -276,3 +276,16 @@ fn an_approval_holds_no_lock_while_it_waits_for_one_that_an_export_may_have() {
     drop(newest);
     assert_has(&approval.finish().ok(), &["Approved a"]);
 }
+
+#[test]
+fn commits_that_were_not_pushed_land_with_the_job_that_builds_on_them() {
+    let here = World::new();
+    let there = clone_of(&here);
+    here.commit("unpushed", "needed\n");
+    here.card("a", json!({}));
+    here.ok(&["dispatcher", "--drain"]);
+    there.ok(&["import", &export(&here, "a")]);
+    there.ok(&["approve", "a"]);
+    there.ok(&["run"]);
+    assert_eq!(there.sh("cat a.txt unpushed"), "a\nneeded");
+}

@@ -298,3 +298,13 @@ fn init_proposes_wrappers_and_builds_and_names_what_it_leaves_unchecked() {
         json!(["pnpm run build", "pnpm test", "./mvnw --batch-mode test"])
     );
 }
+
+#[test]
+fn a_diff_that_is_piped_on_applies_with_its_binary_files() {
+    let world = World::new();
+    world.implementer(r"printf 'a\0b' > logo");
+    world.card("a", json!({}));
+    world.ok(&["dispatcher", "--drain"]);
+    world.sh(&format!("'{}' diff a | git apply", crate::world::BOP));
+    assert_eq!(world.read("logo"), "a\0b");
+}

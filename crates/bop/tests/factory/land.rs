@@ -154,3 +154,36 @@ fn a_failed_job_that_only_named_your_branch_does_not_land_with_it() {
     world.ok(&["land", "mine"]);
     assert_eq!((world.landed(), world.state("tests")), (vec!["land-mine".into()], "failed"));
 }
+
+/// A job `a` that has failed on its own criterion.
+fn with_failed_job() -> World {
+    let world = World::new();
+    world.card("a", json!({"acceptance_criteria": ["test -e $SHARED/mended"]}));
+    world.fails(&["run"]);
+    world.fails(&["land", "job/a"]);
+    world
+}
+
+#[test]
+fn a_failed_jobs_criteria_and_holds_are_read_afresh_when_its_branch_is_landed() {
+    let world = with_failed_job();
+    let mut meta = world.meta("a");
+    meta["acceptance_criteria"] = json!(["true"]);
+    meta["conflicts"] = json!(["logo.bin"]);
+    world.write(".cards/failed/a.jobcard/meta.json", &meta.to_string());
+    assert_has(&world.fails(&["land", "job/a"]), &["needs approval", "logo.bin"]);
+    world.ok(&["approve", "land-job-a"]);
+    world.ok(&["land", "job/a"]);
+    world.expect("a", "merged");
+}
+
+#[test]
+fn a_job_that_is_retried_lands_once_whatever_becomes_of_the_card_that_was_to_land_it() {
+    let world = with_failed_job();
+    world.signal("mended");
+    assert_eq!(world.ok(&["retry", "--all"]), "Retried 1 job.\n");
+    world.ok(&["retry", "land-job-a"]);
+    world.fails(&["run"]);
+    assert_eq!(world.landed(), ["a"]);
+    assert_has(&world.reason("land-job-a"), &["the job a has been retried"]);
+}

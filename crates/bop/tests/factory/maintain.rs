@@ -168,3 +168,35 @@ fn a_merged_card_is_read_again_only_while_something_is_left_to_do_for_it() {
     world.sh("rm .cards/.state/maintained.json");
     assert_eq!(world.json(&EVERYTHING)["compressed"], json!(["settled"]));
 }
+
+#[test]
+fn a_merged_branch_that_is_being_rebased_stays() {
+    let world = World::new();
+    world.card("a", json!({}));
+    world.ok(&["dispatcher", "--drain"]);
+    world.sh("git switch -q job/a; GIT_SEQUENCE_EDITOR='perl -pi -e s/^pick/edit/' git rebase -i HEAD~");
+    world.ok(&["merge-gate", "--drain"]);
+    world.expect("a", "merged");
+    world.ok(&EVERYTHING);
+    world.git(&["rebase", "--continue"]);
+    assert_eq!(world.git(&["branch", "--show-current"]), "job/a");
+}
+
+#[test]
+fn the_pieces_of_a_log_stay_in_order_when_an_old_one_is_deleted() {
+    let world = used_board();
+    world.agent("seq 3000; wc -l < $SHARED/runs | xargs echo run; exit 1");
+    for run in 3..6 {
+        world.ok(&EVERYTHING);
+        if run == 4 {
+            world.sh("rm .cards/failed/*/logs/stdout.log.1.gz");
+        }
+        world.ok(&["retry", "failed"]);
+        world.fails(&["run"]);
+    }
+    let logs = world.ok(&["logs", "--raw", "failed"]);
+    assert_eq!(
+        Vec::from_iter(logs.lines().filter(|line| line.starts_with("run"))),
+        ["run 3", "run 4", "run 5"]
+    );
+}

@@ -132,3 +132,18 @@ fn a_job_on_an_old_base_where_set_up_no_longer_works_stops_no_other() {
     world.ok(&["run"]);
     assert_eq!(world.landed(), ["a", "b"]);
 }
+
+#[test]
+fn a_card_starts_afresh_when_the_target_is_mended_during_its_set_up() {
+    let world = World::new();
+    let wait = "touch $SHARED/began; until [ -e $SHARED/go ]; do sleep 0.02; done";
+    world.configure(&format!("workspace.setup = ['{wait}; test -e mended']"));
+    world.implementer("cp mended a.txt");
+    world.card("a", json!({}));
+    let run = world.start(&["run"]);
+    world.wait_for_signal("began");
+    world.commit("mended", "\n");
+    world.signal("go");
+    run.finish().ok();
+    assert_eq!(world.lines("runs"), ["a"]);
+}

@@ -257,3 +257,14 @@ fn a_later_card_waits_for_a_dependency_that_is_added_to_it() {
     world.ok(&["run"]);
     assert_eq!(world.landed(), ["held", "a"]);
 }
+
+#[test]
+fn a_note_that_does_not_fit_is_cut_and_not_left_out() {
+    let world = World::new();
+    for name in ["one", "two"] {
+        world.write(&format!(".cards/memory/{name}.md"), &format!("Note {name}. {}", "word ".repeat(600)));
+    }
+    world.card("a", json!({}));
+    world.ok(&["run"]);
+    assert_has(&prompt(&world, "a"), &["Note one.", "Note two.", "…"]);
+}

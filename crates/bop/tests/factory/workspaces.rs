@@ -456,3 +456,13 @@ fn pythons_caches_never_land_and_a_virtualenv_or_a_huge_file_needs_approval() {
     assert_has(&world.reason("venv"), &["needs approval", "env/pyvenv.cfg"]);
     assert_has(&world.reason("huge"), &["needs approval", "over 100 MiB: dump"]);
 }
+
+#[test]
+fn a_file_that_the_agent_untracks_and_ignores_leaves_the_target_although_it_commits_nothing() {
+    let world = World::new();
+    world.commit("settings.local", "mine\n");
+    world.commit("unstaged", "stays\n");
+    world.implementer("git rm -q --cached settings.local unstaged; echo settings.local > .gitignore");
+    dispatch(&world, "a");
+    assert_eq!(files(&world, "job/a"), ".gitignore README.md unstaged");
+}

@@ -94,6 +94,28 @@ fn a_jj_working_copy_stays_behind_rather_than_conflict() {
 }
 
 #[test]
+fn a_landing_puts_no_conflict_in_a_jj_users_commits_or_bookmarks() {
+    for init in &JJ_INITS[..2] {
+        for (work, kept) in [
+            // On top of the job's branch, with a later commit that touches its file, and with main on the working copy.
+            ("jj git import; jj new job/a; echo more >> a.txt", "a.txt"),
+            ("echo mine > mine; jj new; echo later > a.txt; jj edit @-", "mine"),
+            ("jj describe -m mine; jj bookmark set main -r @; echo mine > mine", "mine"),
+        ] {
+            let world = jj_world(init);
+            world.card("a", json!({}));
+            world.ok(&["dispatcher", "--drain"]);
+            world.sh(work);
+            let before = world.read(kept);
+            world.ok(&["merge-gate", "--drain"]);
+            world.expect("a", "merged");
+            assert_eq!(world.sh("jj log --no-graph -r 'conflicts()' -T commit_id"), "", "{init}; {work}");
+            assert_eq!((world.sh("jj file show -r main a.txt"), world.read(kept)), ("a".into(), before));
+        }
+    }
+}
+
+#[test]
 fn a_stale_jj_working_copy_holds_up_no_landing() {
     let world = jj_world(JJ_INITS[1]);
     world.sh("jj --ignore-working-copy restore --from 'root()' README.md; ! jj status");

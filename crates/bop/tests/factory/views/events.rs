@@ -99,13 +99,16 @@ fn answer(collector: &TcpListener, status: u16) -> String {
     let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
     let mut body = String::new();
     request.by_ref().take(length.parse().unwrap()).read_to_string(&mut body).unwrap();
-    write!(request.get_mut(), "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
-        .unwrap();
+    write!(
+        request.get_mut(),
+        "HTTP/1.1 {status} X\r\nLocation: /login\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+    )
+    .unwrap();
     body
 }
 
 #[test]
-fn a_collector_that_was_down_gets_every_event_once_and_in_order() {
+fn a_collector_that_was_behind_a_login_page_gets_every_event_once_and_in_order() {
     let mut world = World::new();
     let collector = TcpListener::bind("127.0.0.1:0").unwrap();
     world.set_env("OPENLINEAGE_URL", format!("http://{}", collector.local_addr().unwrap()));
@@ -114,12 +117,12 @@ fn a_collector_that_was_down_gets_every_event_once_and_in_order() {
     std::thread::spawn(move || {
         loop {
             let up = state.load(Ordering::SeqCst);
-            let body = answer(&collector, if up { 201 } else { 503 });
+            let body = answer(&collector, if up { 201 } else { 302 });
             sender.send((up, body)).unwrap();
         }
     });
     world.ok(&["run", "Greet"]);
-    world.wait("the outage to be reported", || world.bop(&["events", "--send"]).stderr.contains("503"));
+    world.wait("the outage to be reported", || world.bop(&["events", "--send"]).stderr.contains("302"));
     is_up.store(true, Ordering::SeqCst);
     world.wait("all to be sent", || world.bop(&["events", "--send"]).stdout == "Sent 0 events.\n");
     world.ok(&["run", "Wave"]);
