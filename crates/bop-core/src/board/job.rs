@@ -12,7 +12,7 @@ use super::{Board, State};
 use crate::disk;
 use crate::format::config::Config;
 use crate::format::meta::{Meta, StageStatus};
-use crate::format::report::Verdict;
+use crate::format::verdict::Verdict;
 use crate::format::{shorten, text};
 
 /// Whether `next` was dealt to carry on from `card`, and is no stranger with the same id.

@@ -10,8 +10,8 @@ use crate::board::{State, backlog, logs};
 use crate::disk;
 use crate::factory::Factory;
 use crate::format::meta::{IMPLEMENT_STAGE, Meta, Outcome};
-use crate::format::report::Verdict;
 use crate::format::some_of;
+use crate::format::verdict::Verdict;
 
 /// In `logs/`, it says that the user wants the run ended, to the runner and to whoever reaps it.
 pub const KILL_FILE: &str = "kill";

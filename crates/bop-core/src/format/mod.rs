@@ -7,6 +7,7 @@ pub mod names;
 mod patch;
 pub mod report;
 pub mod text;
+pub mod verdict;
 
 use std::sync::OnceLock;
 

@@ -315,8 +315,9 @@ impl Mirror {
     /// The ignored files that the agent has taken out of its index and left on the disk, as by `git rm --cached`.
     fn untracked_by_agent(&self, git: &Git, head: &str) -> Result<BTreeSet<PathBuf>> {
         let written = |index: &Path| index.metadata().and_then(|index| index.modified()).ok();
+        let tree = self.git.tree_of(head)?;
         let index = self.agents_index().filter(|index| written(index) != written(&self.index));
-        let Some(Ok(mut dropped)) = index.map(|index| sweep::lacking(&index, &self.index_copy(), head))
+        let Some(Ok(mut dropped)) = index.map(|index| sweep::lacking(&index, &self.index_copy(), &tree))
         else {
             return Ok(BTreeSet::new());
         };

@@ -39,12 +39,16 @@ pub struct Sweep {
     pub is_racy: bool,
 }
 
-/// `commit` is any commit of the repository, whose name shows the kind of hash.
+/// `commit` is any object of the repository, whose name shows the kind of hash.
 fn read_index(path: &Path, commit: &str) -> Result<gix_index::File> {
     let kind = if commit.len() == 64 { Kind::Sha256 } else { Kind::Sha1 };
     let options = gix_index::decode::Options { thread_limit: Some(1), ..Default::default() };
     gix_index::File::at_or_default(path, kind, false, options)
         .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))
+}
+
+fn tree_of(index: &gix_index::File) -> Option<Oid> {
+    index.tree().filter(|tree| tree.num_entries.is_some()).map(|tree| tree.id.to_string())
 }
 
 /// The paths that an index marks as left out of its checkout.
@@ -54,11 +58,15 @@ pub fn skipped(index: &Path, commit: &str) -> Result<BTreeSet<PathBuf>> {
     Ok(skipped.map(|entry| git::path(entry.path(&index))).collect())
 }
 
-/// The paths of `other` that `index` lacks. One that is sparse lacks none, as it does not list all.
-pub fn lacking(index: &Path, other: &Path, commit: &str) -> Result<BTreeSet<PathBuf>> {
-    let (index, other) = (read_index(index, commit)?, read_index(other, commit)?);
+/// The paths that `index` lacks of those in `other`, which holds `tree`. One that is sparse does not tell.
+pub fn lacking(index: &Path, other: &Path, tree: &str) -> Result<BTreeSet<PathBuf>> {
+    let index = read_index(index, tree)?;
+    if index.is_sparse() || tree_of(&index).as_deref() == Some(tree) {
+        return Ok(BTreeSet::new());
+    }
+    let other = read_index(other, tree)?;
     let paths = other.entries().iter().map(|entry| entry.path(&other));
-    let lacking = paths.filter(|path| !index.is_sparse() && index.entry_index_by_path(path).is_err());
+    let lacking = paths.filter(|path| index.entry_index_by_path(path).is_err());
     Ok(lacking.map(|path| git::path(path)).collect())
 }
 
@@ -86,7 +94,7 @@ impl Sweep {
         let written = (index.timestamp().unix_seconds(), index.timestamp().nanoseconds());
         let mut untouched = vec![false; index.entries().len()];
         let mut sweep = Self {
-            tree: index.tree().filter(|tree| tree.num_entries.is_some()).map(|tree| tree.id.to_string()),
+            tree: tree_of(&index),
             has_pointers: index.entries().iter().any(|entry| entry.mode == Mode::COMMIT),
             is_racy: index
                 .entries()

@@ -8,7 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bop_core::disk::{self, MIB};
 use bop_core::format::meta::IMPLEMENT_STAGE;
-use bop_core::format::report::{EXIT_LIMITED, REVIEW_STAGE, Report, Verdict, timed_out};
+use bop_core::format::report::{EXIT_LIMITED, REVIEW_STAGE, Report, timed_out};
+use bop_core::format::verdict::Verdict;
 use bop_core::process::{self, StopSignal};
 use jiff::Timestamp;
 

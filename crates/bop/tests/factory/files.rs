@@ -4,7 +4,7 @@ use std::fs;
 
 use bop_core::board::{Board, backlog};
 use bop_core::format::config::Config;
-use bop_core::format::report::Verdict;
+use bop_core::format::verdict::Verdict;
 use proptest::prelude::*;
 use proptest::test_runner::{Config as Cases, RngSeed, TestRunner};
 use serde_json::{Value, json};
