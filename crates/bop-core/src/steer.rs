@@ -18,11 +18,10 @@ use crate::machine::Machine;
 pub fn approve(factory: &Factory, id: &str, shown: Option<&str>) -> Result<Card> {
     let (repo, git) = (&factory.repo, factory.repo.git());
     repo.refresh()?;
-    let head = git.branch(&job::live_card(&factory.board, id)?.branch())?;
-    ensure!(
-        shown.is_none() || shown == head.as_deref(),
-        "{id} has changed since it was shown; read its diff again"
-    );
+    if shown.is_some() {
+        let head = git.branch(&job::live_card(&factory.board, id)?.branch())?;
+        ensure!(shown == head.as_deref(), "{id} has changed since it was shown; read its diff again");
+    }
     if let Some(card) = job::end_quarantine(&factory.board, id)? {
         return Ok(card);
     }
@@ -37,7 +36,7 @@ pub fn approve(factory: &Factory, id: &str, shown: Option<&str>) -> Result<Card>
             "{id} is not finished, and an approval is for a finished commit; approve it when it waits in done/"
         ),
     }
-    let commit = match shown.map_or_else(|| git.branch(&card.branch()), |_| Ok(head))? {
+    let commit = match shown.map_or_else(|| git.branch(&card.branch()), |shown| Ok(Some(shown.into())))? {
         Some(head) => head,
         None => match job::lost_branch(&factory.board, &card)? {
             Some(lost) => bail!(lost),

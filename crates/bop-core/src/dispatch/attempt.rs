@@ -177,6 +177,9 @@ impl Attempt<'_> {
         checked_out.context("cannot make its workspace")?;
         let (lines, log) =
             (&self.factory.settings.config.workspace.setup, self.card.logs().join("setup.log"));
+        if lines.is_empty() {
+            return Ok(None);
+        }
         let mut failure = None;
         for line in lines {
             let from = disk::size(&log)?;
@@ -188,9 +191,6 @@ impl Attempt<'_> {
                 };
             failure = Some((outcome, format!("`{line}` {how}")));
             break;
-        }
-        if lines.is_empty() {
-            return Ok(None);
         }
         workspace.note_setup()?;
         if failure.is_none() && commit == self.factory.repo.tip(&self.factory.repo.git())? {

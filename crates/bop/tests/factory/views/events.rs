@@ -108,7 +108,16 @@ fn answer(collector: &TcpListener, status: u16) -> String {
 }
 
 #[test]
+fn a_collector_that_was_down_gets_every_event_once_and_in_order() {
+    assert_catches_up_after(503);
+}
+
+#[test]
 fn a_collector_that_was_behind_a_login_page_gets_every_event_once_and_in_order() {
+    assert_catches_up_after(302);
+}
+
+fn assert_catches_up_after(outage: u16) {
     let mut world = World::new();
     let collector = TcpListener::bind("127.0.0.1:0").unwrap();
     world.set_env("OPENLINEAGE_URL", format!("http://{}", collector.local_addr().unwrap()));
@@ -117,12 +126,14 @@ fn a_collector_that_was_behind_a_login_page_gets_every_event_once_and_in_order()
     std::thread::spawn(move || {
         loop {
             let up = state.load(Ordering::SeqCst);
-            let body = answer(&collector, if up { 201 } else { 302 });
+            let body = answer(&collector, if up { 201 } else { outage });
             sender.send((up, body)).unwrap();
         }
     });
     world.ok(&["run", "Greet"]);
-    world.wait("the outage to be reported", || world.bop(&["events", "--send"]).stderr.contains("302"));
+    world.wait("the outage to be reported", || {
+        world.bop(&["events", "--send"]).stderr.contains(&outage.to_string())
+    });
     is_up.store(true, Ordering::SeqCst);
     world.wait("all to be sent", || world.bop(&["events", "--send"]).stdout == "Sent 0 events.\n");
     world.ok(&["run", "Wave"]);
